@@ -1,0 +1,1 @@
+"""Files -> annotated images: readers, decoding, checks and splits. Nothing here imports torch."""

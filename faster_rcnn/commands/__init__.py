@@ -1,0 +1,1 @@
+"""One module a command: its settings, and the function that runs it."""

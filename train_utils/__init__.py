@@ -1,0 +1,1 @@
+"""Batches and augmentation, the training loop, distribution, checkpoints and evaluation."""
