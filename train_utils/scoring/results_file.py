@@ -1,0 +1,165 @@
+"""COCO results files: a JSON list of {"image_id", "category_id", "bbox": [x, y, width, height], "score"}."""
+
+import json
+import reprlib
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from data_utils.atomic import atomic_write
+from data_utils.errors import UserError
+from data_utils.records import AnnotatedImage, Detections
+from train_utils.scoring.tables import to_xywh
+
+_KEYS = ("image_id", "category_id", "bbox", "score")
+_LARGEST = 1e15  # no pixel or score comes near it; NaN and infinity fail the same comparison
+
+
+class _BadEntry(Exception):
+    """What is wrong with one entry; the reader adds the file and the entry's number."""
+
+
+def write_coco_results(
+    path: Path, images: Sequence[AnnotatedImage], category_ids: Sequence[int], detections: Sequence[Detections]
+) -> None:
+    """Each entry also carries `file_name`, which other tools ignore and which ties it to its image beyond doubt."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(b"[")
+        separator = "\n"
+        for image, found in zip(images, detections, strict=True):
+            where = {"image_id": int(image.id), "file_name": image.path.name}
+            boxes = to_xywh(found.boxes.reshape(-1, 4)).tolist()
+            for label, box, score in zip(found.labels.tolist(), boxes, found.scores.tolist(), strict=True):
+                entry = where | {"category_id": int(category_ids[label - 1]), "bbox": box, "score": score}
+                file.write((separator + json.dumps(entry)).encode())
+                separator = ",\n"
+        file.write(b"\n]\n")
+
+
+def read_coco_results(
+    path: Path, images: Sequence[AnnotatedImage], category_ids: Sequence[int], *, trust_ids: bool = False
+) -> list[Detections]:
+    """The detections of each image. `category_ids[k - 1]` is the file's id of label k.
+
+    `trust_ids` says that the images' ids come from a COCO file, so that a number can mean nothing else.
+    """
+    entries = _load(path)
+    finder = _ImageFinder(list(images))
+    labels = {category_id: label for label, category_id in enumerate(category_ids, start=1)}
+    if not trust_ids:
+        finder.settle_numbers(path, entries)
+
+    rows: list[list[list[float]]] = [[] for _ in images]
+    for number, entry in enumerate(entries, start=1):
+        try:
+            _check(entry, labels)
+            rows[finder.find(entry)].append([*entry["bbox"], entry["score"], labels[entry["category_id"]]])
+        except _BadEntry as problem:
+            raise UserError(f"{path}, entry {number}: {problem}") from None
+    return [_detections(np.array(one, dtype=np.float64).reshape(-1, 6)) for one in rows]
+
+
+def _load(path: Path) -> list[Any]:
+    try:
+        entries = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a COCO results file, which is one JSON list: {error}.") from None
+    if not isinstance(entries, list):
+        raise UserError(f"{path} is not a COCO results file: that is a list of objects with {', '.join(_KEYS)}.")
+    return entries
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST
+
+
+def _check(entry: Any, labels: dict[int, int]) -> None:
+    if not isinstance(entry, dict):
+        raise _BadEntry(f"expected an object with {', '.join(_KEYS)}, not {reprlib.repr(entry)}.")
+    for key in _KEYS:
+        if key not in entry:
+            raise _BadEntry(f"it has no {key}.")
+    category, box, score = entry["category_id"], entry["bbox"], entry["score"]
+    if type(category) not in (int, float) or category not in labels:
+        raise _BadEntry(
+            f"category_id {reprlib.repr(category)} is not one of the data's {len(labels)}: {reprlib.repr([*labels])}."
+        )
+    if not (isinstance(box, list) and len(box) == 4 and all(map(_is_number, box))):
+        raise _BadEntry(f"bbox must be four finite numbers, [x, y, width, height], not {reprlib.repr(box)}.")
+    if min(box[2:]) < 0:
+        raise _BadEntry(f"bbox {box} has a negative size; it must be [x, y, width, height].")
+    if not _is_number(score):
+        raise _BadEntry(f"score must be a finite number, not {reprlib.repr(score)}.")
+
+
+def _detections(rows: np.ndarray) -> Detections:
+    rows = rows[np.argsort(-rows[:, 4], kind="stable")]
+    corners = np.hstack([rows[:, :2], rows[:, :2] + rows[:, 2:4]])
+    return Detections(boxes=corners, scores=rows[:, 4], labels=rows[:, 5].astype(np.int64))
+
+
+class _ImageFinder:
+    """Which image an entry means: by its `file_name` where it has one, else by its `image_id`."""
+
+    def __init__(self, images: list[AnnotatedImage]) -> None:
+        self.images = images
+        self.by_number = {image.id: position for position, image in enumerate(images)}
+        self.by_name = defaultdict(list)
+        for position, image in enumerate(images):
+            for name in {image.path.name, image.path.stem}:
+                self.by_name[name].append(position)
+
+    def settle_numbers(self, path: Path, entries: list[Any]) -> None:
+        """Decide whether image_id 5 is the fifth image or 000005.jpg.
+
+        VOC and YOLO data has no ids. We count its images from 1, while many tools take the number in the file name.
+        """
+        if [image.id for image in self.images] != list(range(1, len(self.images) + 1)):
+            return
+        used = {
+            entry["image_id"]
+            for entry in entries
+            if isinstance(entry, dict) and "file_name" not in entry and _is_number(entry.get("image_id"))
+        }
+        stems = [image.path.stem.replace("_", "") for image in self.images]  # 2008_000002 is 2008000002 to them
+        numbered = [(int(stem), position) for position, stem in enumerate(stems) if stem.isdecimal()]
+        by_stem = dict(numbered)
+        if len(by_stem) < len(numbered) or not used <= by_stem.keys():
+            return
+        if not used <= self.by_number.keys():
+            self.by_number = by_stem
+        elif doubtful := [number for number in used if by_stem[number] != self.by_number[number]]:
+            number = min(doubtful)
+            counted, named = (self.images[table[number]].path for table in (self.by_number, by_stem))
+            raise UserError(
+                f"{path}: image_id {number} could be image number {number} of the split, {counted.name}, or "
+                f'{named.name}. Write the ids as file names, such as "{named.stem}", or add file_name to the entries.'
+            )
+
+    def find(self, entry: dict[str, Any]) -> int:
+        image_id = entry["image_id"]
+        numbered = self.by_number.get(image_id) if type(image_id) in (int, float) else None
+        key = "file_name" if "file_name" in entry else "image_id"
+        name = entry[key]
+        if isinstance(name, str):
+            # A Windows path splits at both kinds of slash.
+            candidates = self.by_name.get(name) or self.by_name.get(PureWindowsPath(name).name, [])
+        else:
+            candidates = [numbered] if key == "image_id" and numbered is not None else []
+        if numbered is not None and numbered in candidates:
+            return numbered
+        if len(candidates) == 1:
+            return candidates[0]
+        if candidates:
+            raise _BadEntry(f"{len(candidates)} images are named {name!r}; give the image's id instead.")
+        first = self.images[0]
+        raise _BadEntry(
+            f"{key} {reprlib.repr(name)} is none of the {len(self.images)} images being scored (the first is "
+            f"{first.path.name}, with id {first.id}). Was the file made for another split?"
+        )

@@ -1,0 +1,97 @@
+"""A whole split as two flat tables, so that scoring is arithmetic on columns.
+
+Shapes, throughout this package: G labelled objects, D detections, K classes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pycocotools import mask
+
+from data_utils.records import AnnotatedImage, Detections
+
+MATCH_IOU = 0.5
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Every labelled object, image after image."""
+
+    image: np.ndarray  # [G]: position in the list of images
+    boxes: np.ndarray  # [G, 4]: x, y, width, height
+    labels: np.ndarray  # [G]
+    areas: np.ndarray  # [G]
+    counted: np.ndarray  # [G] bool: neither difficult nor a crowd
+
+    def per_class(self, num_classes: int, among: np.ndarray | bool = True) -> np.ndarray:
+        """How many counted objects each class has; label k is at k - 1."""
+        return np.bincount(self.labels[self.counted & among] - 1, minlength=num_classes)
+
+
+@dataclass(frozen=True)
+class Found:
+    """Every detection, image after image, best first within an image."""
+
+    image: np.ndarray  # [D]: position in the list of images
+    position: np.ndarray  # [D]: where it is in that image's `Detections`
+    boxes: np.ndarray  # [D, 4]: x, y, width, height
+    labels: np.ndarray  # [D]
+    scores: np.ndarray  # [D]
+
+
+def truth_table(images: Sequence[AnnotatedImage]) -> Truth:
+    return Truth(
+        image=np.repeat(np.arange(len(images)), [len(image.labels) for image in images]),
+        boxes=to_xywh(np.concatenate([image.boxes.reshape(-1, 4) for image in images])),
+        labels=np.concatenate([image.labels for image in images]).astype(np.int64),
+        areas=np.concatenate([image.areas for image in images]),
+        counted=~np.concatenate([image.difficult | image.crowd for image in images]),
+    )
+
+
+def found_table(detections: Sequence[Detections], cap: int) -> Found:
+    kept = [(one, _best_of_each_class(one, cap)) for one in detections]
+    return Found(
+        image=np.repeat(np.arange(len(kept)), [len(rows) for _, rows in kept]),
+        position=np.concatenate([rows for _, rows in kept]),
+        boxes=to_xywh(np.concatenate([one.boxes[rows].reshape(-1, 4) for one, rows in kept])),
+        labels=np.concatenate([one.labels[rows] for one, rows in kept]).astype(np.int64),
+        scores=np.concatenate([one.scores[rows] for one, rows in kept]).astype(np.float64),
+    )
+
+
+def _best_of_each_class(detections: Detections, cap: int) -> np.ndarray:
+    """pycocotools caps each class of an image, not the image, so a longer list from another tool is cut that way."""
+    order = np.argsort(-detections.scores, kind="stable")
+    if len(order) <= cap:
+        return order
+    labels = detections.labels[order]
+    keep = np.ones(len(order), dtype=bool)
+    for label in np.unique(labels):
+        keep[np.flatnonzero(labels == label)[cap:]] = False
+    return order[keep]
+
+
+def to_xywh(corners: np.ndarray) -> np.ndarray:
+    boxes = corners.astype(np.float64)
+    boxes[:, 2:] -= boxes[:, :2]
+    return boxes
+
+
+def overlaps(truth: Truth, found: Found, *, inclusive: bool = False) -> Iterator[tuple[slice, slice, np.ndarray]]:
+    """For each image with both: its rows of `found`, its rows of `truth`, and their IoU [detections, objects].
+
+    `inclusive` counts pixels as the VOC devkit does: a box from 3 to 5 is 3 wide.
+    """
+    extra = np.array([0, 0, inclusive, inclusive])
+    for image in np.intersect1d(truth.image, found.image):
+        rows = slice(*np.searchsorted(found.image, [image, image + 1]))
+        columns = slice(*np.searchsorted(truth.image, [image, image + 1]))
+        objects = truth.boxes[columns] + extra
+        yield rows, columns, mask.iou(found.boxes[rows] + extra, objects, [0] * len(objects))
+
+
+def first_claims(targets: np.ndarray, claimants: np.ndarray) -> np.ndarray:
+    """Of `claimants` (rows, best first), the first to point at each of `targets[claimants]`."""
+    return claimants[np.unique(targets[claimants], return_index=True)[1]]
