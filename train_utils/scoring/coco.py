@@ -10,7 +10,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from train_utils.scoring.tables import Found, Truth
+from train_utils.scoring.tables import MATCH_IOU, Found, Truth, overlaps
 
 Numbers = dict[str, float | None]
 
@@ -54,15 +54,19 @@ class Matches:
 
 
 def evaluate_coco(
-    truth: Truth, found: Found, image_ids: list[int], num_classes: int, cap: int
+    truth: Truth, found: Found, image_ids: list[int], num_classes: int
 ) -> tuple[Numbers, list[Numbers], Matches]:
     """The twelve numbers, the same for each class, and the matches at IoU 0.5.
 
-    COCOeval visits every pair of image and class, and keeps a record of each. Classes do not interact, so it is given
-    one at a time with only the images that class is in: the same numbers, in less time and memory.
+    COCOeval spends its time on each pair of image and class. It is spared most of them, with no change in the numbers:
+    it gets one class at a time, and the detections that cannot match anything all sit in one spare, empty image.
     """
-    # Equal scores are ranked by image id. The ids' ranks keep that order, whatever the ids are.
-    image_rank = np.argsort(np.argsort(image_ids, kind="stable"))
+    # pycocotools ranks equal scores by image id. It is given places for scores, so that the spare image changes no tie.
+    ranked = np.lexsort((np.array(image_ids)[found.image], -found.scores))
+    places = np.argsort(ranked)
+    homes = np.where(_needs_its_image(truth, found), found.image, len(image_ids))
+    areas = found.boxes[:, 2] * found.boxes[:, 3]
+
     target = np.full(len(found.scores), -1)
     ignored = np.zeros(len(found.scores), dtype=bool)
     # As in COCOeval: [IoU, recall step, class, area, limit] and [IoU, class, area, limit], -1 where undefined.
@@ -71,17 +75,10 @@ def evaluate_coco(
         rows = np.flatnonzero(truth.labels == label)
         if not len(rows):
             continue
-        objects = _annotations(
-            rows, image_id=image_rank[truth.image], bbox=truth.boxes, area=truth.areas, iscrowd=~truth.counted
-        )
-        detections = _annotations(
-            np.flatnonzero(found.labels == label),
-            image_id=image_rank[found.image],
-            bbox=found.boxes,
-            area=found.boxes[:, 2] * found.boxes[:, 3],
-            score=found.scores,
-        )
-        evaluator = _run(objects, detections, cap)
+        objects = _annotations(rows, image_id=truth.image, bbox=truth.boxes, area=truth.areas, iscrowd=~truth.counted)
+        rows = np.flatnonzero(found.labels == label)
+        detections = _annotations(rows, image_id=homes, bbox=found.boxes, area=areas, score=-places)
+        evaluator = _run(objects, detections)
         precision[:, :, label - 1] = evaluator.eval["precision"][:, :, 0]
         recall[:, label - 1] = evaluator.eval["recall"][:, 0]
         for record in evaluator.evalImgs[: len(evaluator.params.imgIds)]:  # the records for area "all" come first
@@ -89,9 +86,18 @@ def evaluate_coco(
             target[rows] = record["dtMatches"][0] - 1
             ignored[rows] = record["dtIgnore"][0]
     target[ignored] = -1
-    ranked = np.lexsort((image_rank[found.image], -found.scores))
     per_class = [_summarise(precision[:, :, k], recall[:, k]) for k in range(num_classes)]
     return _summarise(precision, recall), per_class, Matches(target, ranked[~ignored[ranked]])
+
+
+def _needs_its_image(truth: Truth, found: Found) -> np.ndarray:
+    """[D] bool: the detection may match an object, or may keep another out of the ten that AR1 and AR10 look at."""
+    needed = np.zeros(len(found.scores), dtype=bool)
+    for rows, columns, iou in overlaps(truth, found, crowds=True):
+        same_class = found.labels[rows, None] == truth.labels[columns]
+        among_first_ten = same_class.cumsum(axis=0) <= 10
+        needed[rows] = (same_class & ((iou >= MATCH_IOU) | among_first_ten)).any(axis=1)
+    return needed
 
 
 def _annotations(rows: np.ndarray, **columns: np.ndarray) -> list[dict[str, Any]]:
@@ -101,7 +107,7 @@ def _annotations(rows: np.ndarray, **columns: np.ndarray) -> list[dict[str, Any]
     return [dict(zip(keys, row, strict=True), category_id=1) for row in values]
 
 
-def _run(objects: list[dict[str, Any]], detections: list[dict[str, Any]], cap: int) -> COCOeval:
+def _run(objects: list[dict[str, Any]], detections: list[dict[str, Any]]) -> COCOeval:
     images = [{"id": image_id} for image_id in {entry["image_id"] for entry in objects + detections}]
 
     def indexed(annotations: list[dict[str, Any]]) -> COCO:
@@ -112,14 +118,14 @@ def _run(objects: list[dict[str, Any]], detections: list[dict[str, Any]], cap: i
 
     with contextlib.redirect_stdout(io.StringIO()):
         evaluator = COCOeval(indexed(objects), indexed(detections), "bbox")
-        evaluator.params.maxDets = [1, min(10, cap), cap]
+        evaluator.params.maxDets = [1, 10, 10 + len(detections)]  # the table of detections is capped already
         evaluator.evaluate()
         evaluator.accumulate()
     return evaluator
 
 
 def _summarise(precision: np.ndarray, recall: np.ndarray) -> Numbers:
-    """Equals COCOeval.summarize(), except that that gives -1 for AP unless the cap is 100."""
+    """The means that COCOeval.summarize() takes. It cannot be used itself: with any cap but 100, its AP is -1."""
     numbers: Numbers = {}
     for name, metric in METRICS.items():
         table = precision if metric.table == "precision" else recall

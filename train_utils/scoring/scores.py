@@ -117,7 +117,7 @@ def score(
             raise ValueError(f"labels must be 1 to {num_classes}, but run from {labels.min()} to {labels.max()}")
 
     image_ids = [image.id for image in images]
-    coco, class_coco, matches = evaluate_coco(truth, found, image_ids, num_classes, max_detections)
+    coco, class_coco, matches = evaluate_coco(truth, found, image_ids, num_classes)
     voc = evaluate_voc(truth, found, num_classes)
     errors = find_errors(truth, found, matches)
 

@@ -79,17 +79,20 @@ def to_xywh(corners: np.ndarray) -> np.ndarray:
     return boxes
 
 
-def overlaps(truth: Truth, found: Found, *, inclusive: bool = False) -> Iterator[tuple[slice, slice, np.ndarray]]:
+def overlaps(
+    truth: Truth, found: Found, *, inclusive: bool = False, crowds: bool = False
+) -> Iterator[tuple[slice, slice, np.ndarray]]:
     """For each image with both: its rows of `found`, its rows of `truth`, and their IoU [detections, objects].
 
-    `inclusive` counts pixels as the VOC devkit does: a box from 3 to 5 is 3 wide.
+    `inclusive` counts pixels as the VOC devkit does: a box from 3 to 5 is 3 wide. With `crowds`, the overlap with
+    an object that is not counted is COCO's: the share of the detection that lies inside it.
     """
     extra = np.array([0, 0, inclusive, inclusive])
     for image in np.intersect1d(truth.image, found.image):
         rows = slice(*np.searchsorted(found.image, [image, image + 1]))
         columns = slice(*np.searchsorted(truth.image, [image, image + 1]))
-        objects = truth.boxes[columns] + extra
-        yield rows, columns, mask.iou(found.boxes[rows] + extra, objects, [0] * len(objects))
+        is_crowd = (~truth.counted[columns] & crowds).tolist()
+        yield rows, columns, mask.iou(found.boxes[rows] + extra, truth.boxes[columns] + extra, is_crowd)
 
 
 def first_claims(targets: np.ndarray, claimants: np.ndarray) -> np.ndarray:
