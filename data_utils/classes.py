@@ -1,0 +1,72 @@
+"""Class lists, and matching the names in annotations to one."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from data_utils.errors import BadFile
+from data_utils.files import MAX_CONFIG_BYTES, read_json, read_lines
+
+VOC_CLASSES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable"),
+    *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
+
+
+def clean_name(name: str) -> str:
+    """A class name without stray white space, and with one encoding for accented letters."""
+    return unicodedata.normalize("NFC", " ".join(name.split()))
+
+
+def is_background(name: str) -> bool:
+    return name.strip("_").casefold() == "background"
+
+
+def read_classes(path: Path | str) -> tuple[str, ...]:
+    """The names in label order, from JSON ({"name": id}, {"id": name} or a list) or from text with a name a line."""
+    path = Path(path)
+    if path.suffix.lower() in (".txt", ".names"):
+        entries = [line for line in read_lines(path, MAX_CONFIG_BYTES) if line]
+    else:
+        # Objects arrive as tuples of pairs, so that a name written twice is not silently dropped.
+        entries = read_json(path, MAX_CONFIG_BYTES, object_pairs_hook=tuple)
+    if isinstance(entries, tuple):
+        entries = _in_order_of_id(path, entries)
+    if not isinstance(entries, list) or not all(isinstance(name, str) and name.strip() for name in entries):
+        raise BadFile(path, 'should hold class names, as {"cat": 1, "dog": 2} or ["cat", "dog"]')
+    names = [clean_name(name) for name in entries]
+    if names and is_background(names[0]):
+        del names[0]
+    if not names:
+        raise BadFile(path, "holds no class names")
+    if len(set(names)) < len(names):
+        raise BadFile(path, f"names {next(name for name in names if names.count(name) > 1)!r} twice")
+    return tuple(names)
+
+
+def _in_order_of_id(path: Path, pairs: Sequence[tuple[str, object]]) -> list[object]:
+    if all(str(value).strip().isdecimal() for _, value in pairs):
+        by_id: dict[int, object] = {int(str(value)): name for name, value in pairs}
+    elif all(key.strip().isdecimal() for key, _ in pairs):
+        by_id = {int(key): name for key, name in pairs}
+    else:
+        raise BadFile(path, 'should give each class a whole number, as {"cat": 1, "dog": 2}')
+    if len(by_id) < len(pairs):
+        raise BadFile(path, "gives two classes the same id")
+    return [by_id[key] for key in sorted(by_id)]
+
+
+def match_names(names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
+    """The label of each name that is in `classes`. Case counts only where the list itself tells classes apart by it."""
+    exact = {clean_name(name): label for label, name in enumerate(classes, 1)}
+    loose = {group[0].casefold(): exact[group[0]] for group in by_spelling(exact) if len(group) == 1}
+    return {name: label for name in names if (label := exact.get(name) or loose.get(name.casefold()))}
+
+
+def by_spelling(names: Iterable[str]) -> list[list[str]]:
+    """Names grouped with those that differ from them only in case."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[name.casefold()].append(name)
+    return list(groups.values())

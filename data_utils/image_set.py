@@ -1,0 +1,118 @@
+"""Many annotated images in a few flat arrays.
+
+A forked loader worker shares its parent's memory until it writes to it, and merely reading a Python object
+writes to its reference count. A list of records would so be copied, page by page, into every worker; arrays are not.
+"""
+
+import hashlib
+import os
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import overload
+
+import numpy as np
+
+from data_utils.images import hash_file
+from data_utils.records import AnnotatedImage
+
+_IMAGE = np.dtype(
+    [("id", "i8"), ("size", "i8", 2), ("path", "i8", 2), ("objects", "i8", 2), ("file", "u8"), ("pixels", "u8")]
+)
+_OBJECT = np.dtype([("box", "f8", 4), ("label", "i8"), ("area", "f8"), ("difficult", "?"), ("crowd", "?")])
+
+Row = Sequence[float]  # x1, y1, x2, y2, label, area, difficult, crowd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageSet(Sequence[AnnotatedImage]):
+    """N images, each made into an AnnotatedImage when it is asked for."""
+
+    _images: np.ndarray  # [N] of _IMAGE, whose "path" and "objects" are ranges in the next two
+    _paths: bytes
+    _objects: np.ndarray  # of _OBJECT
+
+    @staticmethod
+    def of(images: Iterable[AnnotatedImage]) -> "ImageSet":
+        builder = ImageSetBuilder()
+        for image in images:
+            columns = (np.reshape(image.boxes, (-1, 4)), image.labels, image.areas, image.difficult, image.crowd)
+            builder.add(image.path, image.id, image.width, image.height, np.column_stack(columns).tolist())
+        return builder.build()
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    @overload
+    def __getitem__(self, index: int) -> AnnotatedImage: ...
+    @overload
+    def __getitem__(self, index: slice) -> "ImageSet": ...
+    def __getitem__(self, index: int | slice) -> "AnnotatedImage | ImageSet":
+        if isinstance(index, slice):
+            return self.subset(range(len(self))[index])
+        image = self._images[index]
+        objects = self._objects[slice(*image["objects"])]
+        return AnnotatedImage(
+            path=Path(os.fsdecode(self._paths[slice(*image["path"])])),
+            id=int(image["id"]),
+            width=int(image["size"][0]),
+            height=int(image["size"][1]),
+            boxes=objects["box"].copy(),  # copies, so that a transform cannot change the labels of later epochs
+            labels=objects["label"].copy(),
+            areas=objects["area"].copy(),
+            difficult=objects["difficult"].copy(),
+            crowd=objects["crowd"].copy(),
+        )
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """[N, 2] width and height."""
+        return self._images["size"].copy()
+
+    @property
+    def pixel_hashes(self) -> np.ndarray:
+        """[N], equal for images that show the same pixels; 0 for those that no scan has seen."""
+        return self._images["pixels"].copy()
+
+    def subset(self, indices: Iterable[int]) -> "ImageSet":
+        """These images, in this order, with the ids that they have here."""
+        return ImageSet(self._images[np.fromiter(indices, np.int64)], self._paths, self._objects)
+
+    def fingerprint(self) -> str:
+        """A hash of the images' content and labels, in order, wherever the files are."""
+        digest = hashlib.sha256()
+        for index, image in enumerate(self._images):
+            objects = self._objects[slice(*image["objects"])]
+            digest.update(f"{image['file'] or hash_file(self[index].path)} {len(objects)} ".encode())
+            digest.update(objects.tobytes())
+        return digest.hexdigest()
+
+
+class ImageSetBuilder:
+    """Collects images one at a time, without a Python object for each box."""
+
+    def __init__(self) -> None:
+        self._images: list[tuple[object, ...]] = []
+        self._paths = bytearray()
+        self._values = array("d")
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def add(
+        self, path: Path | str, id: int, width: int, height: int, rows: Sequence[Row], hashes: Sequence[int] = (0, 0)
+    ) -> None:
+        first_byte, first_row = len(self._paths), len(self._values) // 8
+        self._paths += os.fsencode(path)
+        for row in rows:
+            self._values.extend(row)
+        ranges = (first_byte, len(self._paths)), (first_row, first_row + len(rows))
+        self._images.append((id, (width, height), *ranges, *hashes))
+
+    def build(self) -> ImageSet:
+        values = np.array(self._values).reshape(-1, 8)
+        objects = np.empty(len(values), _OBJECT)
+        objects["box"] = values[:, :4]
+        objects["label"], objects["area"], objects["difficult"], objects["crowd"] = values[:, 4:].T
+        return ImageSet(np.array(self._images, _IMAGE), bytes(self._paths), objects)

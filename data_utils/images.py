@@ -1,0 +1,142 @@
+"""The one image decoder: any ordinary file -> upright 8-bit RGB, the same in training and in prediction."""
+
+import hashlib
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from data_utils.errors import BadFile
+from data_utils.files import walk
+
+MAX_PIXELS = 500_000_000  # about 22,000 x 22,000, which takes 2 GB decoded
+
+_SUFFIXES_BY_FORMAT = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "PNG": ".png",
+    "WEBP": ".webp",
+    "BMP": ".bmp",
+    "TIFF": ".tif .tiff",
+    "GIF": ".gif",
+    "PPM": ".ppm .pgm .pbm .pnm",
+    "JPEG2000": ".jp2",
+    "AVIF": ".avif",
+    "HEIF": ".heic .heif",
+}
+IMAGE_SUFFIXES = frozenset(" ".join(_SUFFIXES_BY_FORMAT.values()).split())
+
+# What turns the stored pixels upright, by EXIF orientation. From 5 on, width and height change places.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+# Pillow's own limit is one setting for the whole process, and too low for aerial and microscope images.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+with suppress(ImportError):
+    importlib.import_module("pillow_heif").register_heif_opener()
+
+
+class ImageFacts(NamedTuple):
+    """What a scan keeps of an image."""
+
+    width: int  # upright
+    height: int
+    orientation: int
+    file_hash: int
+    pixel_hash: int  # the same for copies that differ only in their metadata
+
+
+def find_images(folder: Path) -> list[Path]:
+    """The image files in `folder` and below it, sorted."""
+    return [folder / name for name in sorted(walk(folder)) if Path(name).suffix.lower() in IMAGE_SUFFIXES]
+
+
+def load_image(path: Path | str) -> Image.Image:
+    """Decode a file to upright RGB, or raise a UserError that names it and the cause."""
+    with _opened(Path(path)) as image:
+        return to_rgb(image)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """A new upright RGB image without metadata. Deep pixels are scaled, and transparent ones lie on white."""
+    image.load()  # first, because Pillow turns a TIFF itself as it loads
+    turn = _TURNS.get(_orientation(image))
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_to_8_bits(np.asarray(image)))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if turn is not None:
+        image = image.transpose(turn)
+    image = image.convert("RGB")
+    image.info = {}  # or a viewer would turn a saved copy a second time
+    return image
+
+
+def inspect_image(path: Path) -> ImageFacts:
+    """Decode a file to its end, so that a broken one is found now and not hours into training."""
+    with _opened(path) as image:
+        orientation = _orientation(image)
+        full_size = image.size[::-1] if orientation >= 5 else image.size
+        shrunk = image.draft(None, (64, 64))  # a JPEG is read in full but rebuilt at down to 1/8, which is faster
+        upright = to_rgb(image)
+        width, height = full_size if shrunk else upright.size
+        pixels = hashlib.sha256(f"{width}x{height}".encode())
+        pixels.update(upright.tobytes())
+        return ImageFacts(width, height, orientation, hash_file(path), int.from_bytes(pixels.digest()[:8]))
+
+
+def hash_file(path: Path) -> int:
+    with path.open("rb") as file:
+        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = f"has more than the limit of {MAX_PIXELS:,} pixels; cut it into parts"
+    Image.init()
+    try:
+        # Only photo formats: Pillow would hand a PostScript file named .jpg to another program.
+        with Image.open(path, formats=[name for name in _SUFFIXES_BY_FORMAT if name in Image.OPEN]) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise BadFile(path, too_large)
+            yield image
+    except Image.DecompressionBombError as error:
+        raise BadFile(path, too_large) from error
+    except UnidentifiedImageError as error:
+        if path.suffix.lower() in (".heic", ".heif") and "HEIF" not in Image.OPEN:
+            raise BadFile(path, "is a HEIC photo; `pip install pillow-heif` to read it") from error
+        raise BadFile(path, "is not an image" if path.stat().st_size else "is empty (0 bytes)") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # Pillow's decoders raise all of these
+        reason = getattr(error, "strerror", None)
+        raise BadFile(path, f"cannot be read ({reason})" if reason else f"is cut off or damaged ({error})") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError):  # damaged metadata does not spoil the pixels
+        return 1
+    return int(orientation) if orientation in _TURNS else 1
+
+
+def _to_8_bits(pixels: np.ndarray) -> np.ndarray:
+    """Scale by the range of the type, so that all images of a set scale alike; by their own range if past it."""
+    low, high = 0.0, 1.0 if pixels.dtype.kind == "f" else 65535.0
+    values = np.nan_to_num(pixels.astype(np.float32), copy=False, posinf=0, neginf=0)
+    if values.min() < low or values.max() > high:
+        low, high = min(low, float(values.min())), max(high, float(values.max()))
+    values -= low
+    values *= 255 / (high - low)
+    return values.round().astype(np.uint8)
