@@ -1,0 +1,71 @@
+"""Which image an annotation file belongs to, in the formats that have one file an image."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from data_utils.listing import Sample, Tree
+from data_utils.paths import PathIndex, fold, folder_of, name_of, parts_of, split_of, stem_of
+
+# Folders that say what kind of file they hold, not which files: images/train and labels/train are one place.
+_KIND_FOLDER = re.compile(r"(jpeg|png)?(image|img)s?|ann(o|ot|otation)?s?|labels?|xmls?|txts?")
+
+
+def pair(tree: Tree, sources: Sequence[str], stated: Mapping[str, str]) -> list[Sample]:
+    """A sample for each annotation file in `sources`, then one for each image that has none.
+
+    Files pair by place and stem. The image name `stated` in a file is often stale, so it only breaks
+    ties and serves as the last resort.
+    """
+    by_place = defaultdict(list)
+    for image in tree.images:
+        by_place[_place(folder_of(image)), fold(stem_of(image))].append(image)
+    candidates = {}
+    for source in sources:
+        place, stem = _place(folder_of(source)), fold(stem_of(source))
+        candidates[source] = by_place.get((place, stem)) or by_place.get((place, stem_of(stem)), [])  # or a.jpg.xml
+
+    taken = {image for images in candidates.values() for image in images}
+    in_step = {folder_of(source) for source, images in candidates.items() if images}
+    free = PathIndex(image for image in tree.images if image not in taken)
+    samples = []
+    for source, images in candidates.items():
+        name = "".join(parts_of(stated.get(source, ""))[-1:])
+        # Where a folder's other files found their images, a namesake elsewhere is some other picture.
+        found = images or (free.find(source) if folder_of(source) not in in_step else [])
+        found = found or [image for image in free.find(name) if split_of(image) in (split_of(source), None)]
+        samples.append(_choose(tree, source, found, name))
+
+    claims = Counter(sample.image for sample in samples)
+    for sample in samples:
+        if sample.image and claims[sample.image] > 1:
+            sample.error = f"is one of {claims[sample.image]} annotation files for {sample.image}; keep one"
+    return samples + unlabelled(tree, samples)
+
+
+def unlabelled(tree: Tree, samples: Sequence[Sample]) -> list[Sample]:
+    """Samples for the images that `samples` leave over, but not for folders of previews or masks of the others."""
+    used = {sample.image for sample in samples if sample.image}
+    folders, stems = {folder_of(image) for image in used}, {stem_of(image) for image in used}
+    return [
+        Sample(tree, image)
+        for image in tree.images
+        if image not in used and (folder_of(image) in folders or split_of(image) or stem_of(image) not in stems)
+    ]
+
+
+def _choose(tree: Tree, source: str, images: Sequence[str], stated: str) -> Sample:
+    if len(images) > 1:
+        images = [image for image in images if stem_of(image) == stem_of(source)] or images
+        images = [image for image in images if name_of(image) in (stated, stem_of(source))] or images
+    if len(images) == 1:
+        return Sample(tree, images[0], source)
+    if images:
+        return Sample(tree, None, source, error=f"could belong to {images[0]} or to {images[1]}; keep one of them")
+    return Sample(tree, None, source, error=f"its image is missing ({stem_of(source)}.jpg, .png or the like)")
+
+
+@lru_cache(maxsize=4096)
+def _place(folder: str) -> str:
+    return "/".join(part for part in fold(folder).split("/") if part and not _KIND_FOLDER.fullmatch(part))

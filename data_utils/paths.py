@@ -1,0 +1,97 @@
+"""What relative paths say: their stem, their split, and which file a path written on another machine means.
+
+They are plain strings with "/", because a data set has hundreds of thousands and pathlib is slow at that.
+"""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+
+from data_utils.images import IMAGE_SUFFIXES
+
+_SPLITS = {"train": "train", "training": "train", "trainval": "trainval", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+_SPLIT_NAME = re.compile(rf"(?:obj_|images?_)?({'|'.join(_SPLITS)})(?:_?\d{{4}}|[_ -]?(?:data|set|images|labels))?")
+_KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".xml", ".txt"}
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def suffix_of(path: str) -> str:
+    _, dot, suffix = name_of(path).rpartition(".")
+    return (dot + suffix).lower() if dot else ""
+
+
+def without_suffix(path: str) -> str:
+    """Only an image's or an annotation's suffix goes: other dots, as in "a_jpg.rf.0a1b", are part of the name."""
+    suffix = suffix_of(path)
+    return path[: -len(suffix)] if suffix in _KNOWN_SUFFIXES else path
+
+
+def stem_of(path: str) -> str:
+    return without_suffix(name_of(path))
+
+
+def fold(text: str) -> str:
+    """The same for names that Windows and macOS take to be the same."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def parts_of(written: str) -> list[str]:
+    """The parts of a path as some tool wrote it, on any system."""
+    return [part for part in written.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+
+
+def split_named(name: str) -> str | None:
+    """The plain name of a split, such as "val" for "Valid", "val2017" or "obj_valid_data"; None for other names."""
+    match = _SPLIT_NAME.fullmatch(name.lower())
+    return _SPLITS[match[1]] if match else None
+
+
+@lru_cache(maxsize=4096)
+def split_of_folder(folder: str) -> str | None:
+    return next(filter(None, map(split_named, folder.split("/"))), None)
+
+
+def split_of(path: str) -> str | None:
+    """The split whose folder a file lies in."""
+    return split_of_folder(folder_of(path))
+
+
+class PathIndex:
+    """Finds files by the end of their path, since the start is often that of the machine they were labelled on."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = list(paths)
+        self._by_depth: dict[int, dict[str, list[str]]] = {}
+
+    def find(self, written: str) -> list[str]:
+        """The files that share the longest ending with `written`. Its case and suffix only break ties."""
+        parts = parts_of(written)
+        found: list[str] = []
+        for depth in range(1, len(parts) + 1):
+            ending = fold("/".join(parts[-depth:]))
+            matches = self._endings(depth).get(ending) or self._endings(depth).get(without_suffix(ending), [])
+            found = matches or found
+            if len(matches) <= 1:
+                break
+        if split := split_of("/".join(parts)):  # val/1.jpg may be missing, but it is never train/1.jpg
+            found = [path for path in found if split_of(path) in (split, None)]
+        if len(found) > 1:
+            found = [path for path in found if parts[-1] in (name_of(path), stem_of(path))] or found
+        return found
+
+    def _endings(self, depth: int) -> dict[str, list[str]]:
+        if depth not in self._by_depth:
+            self._by_depth[depth] = endings = defaultdict(list)
+            for path in self._paths:
+                endings[fold("/".join(without_suffix(path).split("/")[-depth:]))].append(path)
+        return self._by_depth[depth]

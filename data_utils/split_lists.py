@@ -1,0 +1,127 @@
+"""Splits that come from lists of names, or from the folders that files lie in."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+from data_utils.errors import BadFile
+from data_utils.files import MAX_LIST_BYTES, read_head, read_lines
+from data_utils.listing import Listing, Sample, Tree
+from data_utils.paths import PathIndex, folder_of, split_named, split_of, stem_of
+
+NO_SPLITS = "all"
+UNLISTED = "unlisted"
+
+_FLAG = re.compile(r"\s+(-1|0|1)$")  # a per-class list says after each name whether the image shows that class
+_FLAGGED_START = re.compile(rb"\s*[^\r\n]*\S[ \t]+(-1|0|1)[ \t]*([\r\n]|$)")
+
+
+class ListReader:
+    """Turns the lines of a list into samples, whether they are stems, file names or whole paths."""
+
+    def __init__(self, tree: Tree, samples: Sequence[Sample], needs_annotation: bool) -> None:
+        self.tree, self.samples, self.needs_annotation = tree, samples, needs_annotation
+
+    @cached_property
+    def by_path(self) -> dict[str, Sample]:
+        by_path = {sample.image or sample.file: sample for sample in self.samples}
+        # An annotation whose image has another stem answers to both.
+        return by_path | {s.file: s for s in self.samples if s.image and s.file.endswith(".xml") and _renamed(s)}
+
+    @cached_property
+    def index(self) -> PathIndex:
+        return PathIndex(self.by_path)
+
+    def read(self, path: str) -> list[Sample]:
+        try:
+            lines = read_lines(self.tree.root / path, MAX_LIST_BYTES)
+        except BadFile as error:
+            return [Sample(self.tree, None, path, error=error.cause)]
+        samples = (self._sample(path, number, line) for number, line in enumerate(lines, 1) if line)
+        return list(dict.fromkeys(filter(None, samples)))
+
+    def _sample(self, path: str, line_number: int, line: str) -> Sample | None:
+        found = self.index.find(line) or self.index.find(_FLAG.sub("", line).strip("\"'"))
+        if len(found) > 1:
+            found = [name for name in found if self.by_path[name].source] or found
+            found = [name for name in found if split_of(name) == split_named(stem_of(path))] or found
+        if not found and line.startswith("#"):
+            return None
+        if len(found) != 1:
+            cause = f"could be {found[0]} or {found[1]}" if found else "has neither an image nor an annotation file"
+            return Sample(self.tree, None, path, error=f"line {line_number}: {line!r:.200} {cause}")
+        sample = self.by_path[found[0]]
+        if sample.source is None and self.needs_annotation:
+            sample.error = f"is listed in {path}, but its annotation file is missing"
+        return sample
+
+
+def assign_splits(listing: Listing, tree: Tree, unlabelled_as_background: bool) -> None:
+    """Complete `listing.splits`. What the format itself declares comes first, then lists, then folders."""
+    if "val" not in listing.splits:
+        needs_annotation = listing.format == "VOC" and not unlabelled_as_background
+        listed = _from_lists(listing, ListReader(tree, listing.samples, needs_annotation))
+        in_lists = {sample for samples in listed.values() for sample in samples}
+        others = listing.splits or _from_folders(listing.samples)
+        listing.splits = listed | {n: s for n, s in others.items() if n not in listed and in_lists.isdisjoint(s)}
+    in_splits = {sample for samples in listing.splits.values() for sample in samples}
+    if rest := [sample for sample in listing.samples if sample not in in_splits]:
+        listing.splits.setdefault(UNLISTED if listing.splits else NO_SPLITS, []).extend(rest)
+
+
+def _from_lists(listing: Listing, reader: ListReader) -> dict[str, list[Sample]]:
+    plain, per_class = _find_lists(reader.tree, {sample.source for sample in listing.samples})
+    splits = {name: reader.read(path) for name, path in plain.items()}
+    for name, paths in per_class.items():
+        if name not in plain:
+            splits[name] = list(dict.fromkeys(sample for path in paths for sample in reader.read(path)))
+    if (
+        "train" in splits and "train" not in plain
+    ):  # VoTT splits each class on its own, so an image can be on both sides
+        held_out = set(splits.get("val", ()))
+        splits["train"] = [sample for sample in splits["train"] if sample not in held_out]
+    test = splits.get("test", [])
+    if listing.is_devkit and 2 * sum(s.objects is None and s.file[-4:] != ".xml" for s in test) > len(test):
+        # From 2008 on, the challenge published its test lists without their labels.
+        listing.notes.append(f"{reader.tree.root.name} has no labels for its test list, which is left out")
+        withheld = set(splits.pop("test")).difference(*splits.values())
+        listing.samples = [sample for sample in listing.samples if sample not in withheld]
+    return {name: samples for name, samples in splits.items() if samples}
+
+
+def _find_lists(tree: Tree, annotations: set[str | None]) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """The list file of each split, and the per-class lists of each, such as cat_train.txt."""
+    by_folder = defaultdict(list)
+    for path in tree.files(".txt"):
+        if path not in annotations:
+            by_folder[folder_of(path).lower()].append(path)
+    paths = by_folder["imagesets/main"] or by_folder["imagesets"]
+    paths = paths or [path for path in by_folder[""] if split_named(stem_of(path))]
+    plain, per_class = {}, defaultdict(list)
+    for path in paths:
+        stem = stem_of(path)
+        if split := split_named(stem):
+            plain[split if split not in plain or stem == split else stem] = path
+        elif not _FLAGGED_START.match(read_head(tree.root / path, 1024)):
+            plain[stem] = path
+        elif split := split_named(stem.rpartition("_")[2]):
+            per_class[split].append(path)
+    if list(plain) == ["default"]:  # CVAT's name for a task without subsets
+        plain.clear()
+    return plain, per_class
+
+
+def _from_folders(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
+    splits = defaultdict(list)
+    for sample in samples:
+        if split := split_of(sample.image or "") or split_of(sample.file):
+            splits[split].append(sample)
+    labelled_elsewhere = sum(bool(s.source) for s in samples) > sum(bool(s.source) for s in splits.get("train", ()))
+    if list(splits) == ["train"] and labelled_elsewhere:
+        return {}  # among folders such as car and bus, this one holds trains
+    return dict(splits)
+
+
+def _renamed(sample: Sample) -> bool:
+    return stem_of(sample.image or "").casefold() != stem_of(sample.file).casefold()

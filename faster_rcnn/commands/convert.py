@@ -1,0 +1,38 @@
+"""`convert`: write a data set in another format."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from data_utils.dataset import load_dataset
+from data_utils.errors import UserError
+from data_utils.problems import count
+from data_utils.settings import DataSettings
+from data_utils.writers import write_dataset
+
+_NEVER_READ = {
+    "VOC": "parts, poses, truncation flags and attributes",
+    "COCO": "masks, keypoints, supercategories and attributes",
+    "YOLO": "polygons, keypoints and scores",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(DataSettings):
+    """Write a data set as VOC XML, COCO JSON or YOLO text, with copies of its images."""
+
+    to: Annotated[Literal["voc", "coco", "yolo"], "the format to write"]
+    output_dir: Annotated[Path, "the folder for the new data set, outside the old one"]
+
+
+def run(settings: Settings) -> None:
+    dataset = load_dataset(settings)
+    if any(settings.output_dir.resolve().is_relative_to(root.resolve()) for root in dataset.roots):
+        raise UserError(f"{settings.output_dir} is inside the data set; choose an --output-dir outside it.")
+    for note in dataset.notes():
+        print(note)
+    losses = write_dataset(settings.to, settings.output_dir, dataset.classes, dataset.splits, dataset.category_ids)
+    sizes = ", ".join(f"{name} {count(len(images), 'image')}" for name, images in dataset.splits.items())
+    print(f"Wrote {settings.output_dir} as {settings.to.upper()}: {sizes}")
+    for loss in (*losses, f"{_NEVER_READ[dataset.format]}, if the source has any"):
+        print(f"Not kept: {loss}")
