@@ -17,6 +17,7 @@ class ImageMistakes(NamedTuple):
     image: int  # position in the list of images
     missed: np.ndarray  # positions among its labelled boxes
     false: np.ndarray  # positions among its detections
+    right: np.ndarray  # the same
 
 
 class DetectionRef(NamedTuple):
@@ -50,16 +51,20 @@ def at_threshold(
 
     unlabelled = false[errors.unlabelled[false]]
     examples = [DetectionRef(int(found.image[i]), int(found.position[i])) for i in unlabelled[:_UNLABELLED_EXAMPLES]]
-    return AtThreshold(threshold, confusion, _worst_images(truth, found, unfound, false), examples, len(unlabelled))
+    worst = _worst_images(truth, found, unfound, false, right)
+    return AtThreshold(threshold, confusion, worst, examples, len(unlabelled))
 
 
-def _worst_images(truth: Truth, found: Found, unfound: np.ndarray, false: np.ndarray) -> list[ImageMistakes]:
+def _worst_images(
+    truth: Truth, found: Found, unfound: np.ndarray, false: np.ndarray, right: np.ndarray
+) -> list[ImageMistakes]:
     images, mistakes = np.unique(np.concatenate([truth.image[unfound], found.image[false]]), return_counts=True)
     return [
         ImageMistakes(
             int(image),
             missed=unfound[truth.image[unfound] == image] - np.searchsorted(truth.image, image),
             false=found.position[false[found.image[false] == image]],
+            right=found.position[right[found.image[right] == image]],
         )
         for image in images[np.argsort(-mistakes, kind="stable")[:_WORST_IMAGES]]
     ]

@@ -1,0 +1,47 @@
+"""Curves over the epochs."""
+
+from matplotlib.ticker import MaxNLocator
+
+from faster_rcnn.report.canvas import COLOURS, add_legend, new_plot, to_png
+from faster_rcnn.report.wording import History, series
+
+# file name -> title, and the columns of the history with their legends
+_PLOTS = {
+    "loss": ("Loss", {"loss": "training", "val_loss": "validation"}),
+    "loss_parts": (
+        "The four training losses",
+        {
+            "loss_classifier": "RoI class",
+            "loss_box_reg": "RoI box",
+            "loss_objectness": "RPN objectness",
+            "loss_rpn_box_reg": "RPN box",
+        },
+    ),
+    "mAP": ("mAP", {"AP": "COCO AP", "AP50": "AP50", "AP75": "AP75", "mAP_11point": "VOC 11-point"}),
+    "learning_rate": ("Learning rate", {"lr": "learning rate"}),
+}
+
+
+def training_plots(history: History) -> dict[str, bytes]:
+    """File name without suffix -> PNG. A plot with nothing to show yet is left out."""
+    pictures = {}
+    for name, (title, columns) in _PLOTS.items():
+        curves = {legend: values for key, legend in columns.items() if (values := series(history, key))}
+        if curves:
+            pictures[name] = _plot(title, curves)
+    return pictures
+
+
+def _plot(title: str, curves: dict[str, dict[int, float]]) -> bytes:
+    axes = new_plot(title, "epoch")
+    lines = []
+    for values, colour in zip(curves.values(), COLOURS, strict=False):
+        marker = "o" if len(values) <= 40 else ""
+        lines += axes.plot(list(values), list(values.values()), color=colour, marker=marker, markersize=3.5)
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_ylim(0, 1.08 * max(max(values.values()) for values in curves.values()) or 1)
+    if len(lines) > 1:
+        add_legend(axes, lines, list(curves))
+    return to_png(axes)
