@@ -1,1 +1,27 @@
-"""Faster R-CNN for PyTorch."""
+"""Faster R-CNN for PyTorch: `train`, `validate`, `Detector` and `create_model`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from data_utils.errors import UserError
+    from faster_rcnn.api import train, validate
+    from faster_rcnn.detector import Detector
+    from faster_rcnn.models import create_model
+
+__all__ = ["Detector", "UserError", "create_model", "train", "validate"]
+
+_HOMES = {
+    "Detector": "faster_rcnn.detector",
+    "UserError": "data_utils.errors",
+    "create_model": "faster_rcnn.models",
+    "train": "faster_rcnn.api",
+    "validate": "faster_rcnn.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the commands that need no torch start at once."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Quicker ways to compute the very same layers. Nothing here is needed to understand the detector."""

@@ -1,0 +1,83 @@
+"""Convolution, normalisation and activation in as few passes over the feature map as the device allows."""
+
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import FrozenBatchNorm2d
+
+from backbone.fast.batch_norm import LiveBatchNorm
+from backbone.fast.pointwise import PointwiseConv
+from backbone.fast.winograd import WinogradConv
+
+# Below these sizes, transforming the tiles and the kernel costs more than Winograd saves.
+WINOGRAD_MIN_CHANNELS = 64
+WINOGRAD_MIN_PIXELS = 1500
+
+
+def conv_norm(x: Tensor, conv: nn.Conv2d, norm: nn.Module | None = None) -> Tensor:
+    """Equals `norm(conv(x))`.
+
+    A batch norm with fixed statistics is a scale and a shift a channel, so it folds into the convolution's weight and
+    bias. That happens on every call: the unscaled weight stays the parameter, and trains as it would have.
+    """
+    if norm is not None and _has_fixed_statistics(norm):
+        return _conv2d(x, conv, *_folded(conv, norm))
+    y = _conv2d(x, conv, conv.weight, conv.bias)
+    if _is_ordinary_batch_norm(norm) and _on_cpu_in_float32(y) and y.numel() > y.shape[1]:
+        return LiveBatchNorm.apply(y, norm.weight, norm.bias, norm)
+    return y if norm is None else norm(y)
+
+
+def relu6_(x: Tensor) -> Tensor:
+    """Equals `F.relu6(x, inplace=True)`, which copies its input whenever gradients are wanted."""
+    return _ReLU6.apply(x) if x.requires_grad and _runs_eagerly() else F.relu6(x, inplace=True)
+
+
+def _has_fixed_statistics(norm: nn.Module) -> bool:
+    if isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
+        return not norm.training and norm.affine and norm.track_running_stats
+    return isinstance(norm, FrozenBatchNorm2d)
+
+
+def _is_ordinary_batch_norm(norm: nn.Module | None) -> TypeGuard[nn.BatchNorm2d]:
+    return type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and norm.momentum is not None
+
+
+def _folded(conv: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor]:
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    offset = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
+    return conv.weight * scale.view(-1, 1, 1, 1), norm.bias - offset * scale
+
+
+def _runs_eagerly() -> bool:
+    """Compilers and exporters are given the plain operations, which they know best."""
+    return not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+
+
+def _on_cpu_in_float32(x: Tensor) -> bool:
+    return _runs_eagerly() and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _conv2d(x: Tensor, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if _on_cpu_in_float32(x) and x.numel() and (conv.groups, conv.stride, conv.dilation) == (1, (1, 1), (1, 1)):
+        if (conv.kernel_size, conv.padding) == ((1, 1), (0, 0)):
+            return PointwiseConv.apply(x, weight, bias)
+        large = min(weight.shape[:2]) >= WINOGRAD_MIN_CHANNELS and x.numel() >= WINOGRAD_MIN_PIXELS * x.shape[1]
+        if (conv.kernel_size, conv.padding) == ((3, 3), (1, 1)) and large:
+            return WinogradConv.apply(x, weight, bias)
+    return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+class _ReLU6(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.mark_dirty(x.clamp_(0, 6))
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # The output lies strictly between 0 and 6 exactly where the input did.
+        return torch.ops.aten.hardtanh_backward(gradient, ctx.saved_tensors[0], 0, 6)

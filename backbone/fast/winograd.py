@@ -1,0 +1,121 @@
+"""A 3x3 convolution (stride 1, padding 1) with a quarter of the multiplications: Winograd's F(4x4, 3x3).
+
+Convolving is multiplying polynomials, and a product of polynomials follows from its values at a few points. So a 6x6
+input tile and the kernel are each turned into 36 values, those are multiplied pair by pair (over all channels, 36
+matrix products), and the result is turned into a 4x4 output tile. See Lavin and Gray, CVPR 2016.
+
+Shapes: T tiles, C input channels, K output channels.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from backbone.fast.memory import empty_map, rows
+
+POINTS = (0, 1, -1, 0.5, -2)  # and infinity; these round less than the usual 0, ±1, ±2
+CHUNK = 2**16  # tiles times channels in one go, so that the intermediate values stay in the cache
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """[6, terms]: a polynomial's coefficients -> its values at the points."""
+    return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+def _in_two_dimensions(matrix: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.kron(matrix, matrix).astype(np.float32))
+
+
+FROM_KERNEL = _in_two_dimensions(_evaluation(3))  # [36, 9]
+FROM_INPUT = _in_two_dimensions(np.linalg.inv(_evaluation(6)).T.round(12))  # [36, 36]
+TO_OUTPUT = _in_two_dimensions(_evaluation(4).T)  # [16, 36]
+
+
+def _tiles(shape: torch.Size, margin: int) -> Tensor:
+    """[pixels a tile, T]: the rows of each 4x4 tile with a margin around it; -1 outside the map."""
+    count, _, height, width = shape
+    grid = torch.full((count, height + -height % 4 + 2 * margin, width + -width % 4 + 2 * margin), -1)
+    grid[:, margin : margin + height, margin : margin + width] = torch.arange(count * height * width).view(
+        count, height, width
+    )
+    side = 4 + 2 * margin
+    return grid.unfold(1, side, 4).unfold(2, side, 4).reshape(-1, side * side).T
+
+
+def _transformed(matrix: Tensor, table: Tensor, tiles: Tensor) -> Tensor:
+    """[36, T, channels]: `matrix` applied to each of the tiles, with zeros outside the map."""
+    index = tiles.flatten()
+    pixels = table.index_select(0, index.clamp(min=0)).index_fill_(0, (index < 0).nonzero()[:, 0], 0)
+    return (matrix @ pixels.view(len(tiles), -1)).view(36, -1, table.shape[1])
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, nonzero: Tensor | None = None) -> Tensor:
+    """The convolution itself. Tiles with no pixel among the `nonzero` ones are known to give zero."""
+    out_channels, in_channels = weight.shape[:2]
+    kernel = (FROM_KERNEL @ weight.reshape(-1, 9).T).view(36, out_channels, in_channels).mT
+    output = empty_map(x.shape[0], out_channels, *x.shape[2:])
+    table, output_table = rows(x), rows(output)
+    sources, targets = _tiles(x.shape, margin=1), _tiles(x.shape, margin=0)
+    if nonzero is not None and not (needed := nonzero[sources].any(0)).all():
+        sources, targets = sources[:, needed], targets[:, needed]
+        output.zero_()
+    step = max(1, CHUNK // max(in_channels, out_channels))
+    for start in range(0, sources.shape[1], step):
+        products = torch.bmm(_transformed(FROM_INPUT, table, sources[:, start : start + step]), kernel)  # [36, T, K]
+        pixels = (TO_OUTPUT @ products.view(36, -1)).view(-1, out_channels)
+        if bias is not None:
+            pixels += bias
+        index = targets[:, start : start + step].flatten()
+        if (index < 0).any():
+            inside = (index >= 0).nonzero()[:, 0]
+            index, pixels = index[inside], pixels.index_select(0, inside)
+        output_table.index_put_((index,), pixels)
+    return output
+
+
+def _weight_gradient(x: Tensor, gradient: Tensor, nonzero: Tensor) -> Tensor:
+    in_channels, out_channels = x.shape[1], gradient.shape[1]
+    table, gradient_table = rows(x), rows(gradient)
+    sources, targets = _tiles(x.shape, margin=1), _tiles(x.shape, margin=0)
+    needed = nonzero[targets].any(0)
+    sources, targets = sources[:, needed], targets[:, needed]
+    total = x.new_zeros(36, out_channels, in_channels)
+    step = max(1, CHUNK // max(in_channels, out_channels))
+    for start in range(0, sources.shape[1], step):
+        chunk = slice(start, start + step)
+        total.baddbmm_(
+            _transformed(TO_OUTPUT.T, gradient_table, targets[:, chunk]).mT,
+            _transformed(FROM_INPUT, table, sources[:, chunk]),
+        )
+    return (total.view(36, -1).T @ FROM_KERNEL).view(out_channels, in_channels, 3, 3)
+
+
+class WinogradConv(torch.autograd.Function):
+    """Equals `F.conv2d(x, weight, bias, padding=1)`.
+
+    The backward pass skips tiles whose gradient is zero: on the pyramid's maps, all those that no sampled RoI or
+    anchor touched.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _convolve(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        gradient = gradient.contiguous(memory_format=torch.channels_last)
+        table = rows(gradient)
+        touched = (table.amax(1) != 0) | (table.amin(1) != 0)
+        nonzero = torch.cat([touched, touched.new_zeros(1)])  # the extra entry answers for row -1
+        return (
+            _convolve(gradient, weight.flip(2, 3).transpose(0, 1), None, nonzero) if for_x else None,
+            _weight_gradient(x, gradient, nonzero) if for_weight else None,
+            table.sum(0) if for_bias else None,
+        )

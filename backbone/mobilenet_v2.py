@@ -1,0 +1,85 @@
+"""MobileNetV2 (Sandler et al., 2018), without its classifier."""
+
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+from backbone.fast.conv import conv_norm
+from backbone.feature_pyramid import BackboneWithFPN
+from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
+from backbone.weights import load_part, read_weights
+
+# expansion, output channels, blocks, stride of the first block
+STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
+
+
+class InvertedResidual(nn.Module):
+    """Widen with a 1x1 conv, filter each channel by itself, narrow again, and add the input if its shape fits."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int, expansion: int, norm_layer: NormLayer) -> None:
+        super().__init__()
+        wide = in_channels * expansion
+        block = partial(conv_block, norm_layer=norm_layer, activation=nn.ReLU6)
+        widen = [block(in_channels, wide, 1)] if expansion > 1 else []
+        depthwise = block(wide, wide, 3, stride=stride, groups=wide)
+        self.conv = nn.Sequential(*widen, depthwise, *conv_block(wide, out_channels, 1, norm_layer=norm_layer))
+        self.adds_input = stride == 1 and in_channels == out_channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        *blocks, narrow, norm = self.conv
+        y = x
+        for block in blocks:
+            y = block(y)
+        y = conv_norm(y, cast(nn.Conv2d, narrow), norm)
+        return y.add_(x) if self.adds_input else y
+
+
+class Features(nn.Sequential):
+    """[N, 3, H, W] -> [N, 1280, H / 32, W / 32]."""
+
+    out_channels = 1280
+
+
+class MobileNetV2(nn.Module):
+    """`features` is the backbone. `weights_path` names torchvision's ImageNet file; nothing is downloaded."""
+
+    def __init__(self, weights_path: str | Path | None = None, norm_layer: NormLayer = nn.BatchNorm2d) -> None:
+        super().__init__()
+        channels = 32
+        self.features = Features(conv_block(3, channels, 3, stride=2, norm_layer=norm_layer, activation=nn.ReLU6))
+        for expansion, out_channels, blocks, stride in STAGES:
+            for index in range(blocks):
+                self.features.append(
+                    InvertedResidual(channels, out_channels, stride if index == 0 else 1, expansion, norm_layer)
+                )
+                channels = out_channels
+        self.features.append(conv_block(channels, Features.out_channels, 1, norm_layer=norm_layer, activation=nn.ReLU6))
+        initialise_convs(self, he_normal)
+        if weights_path:
+            load_part(self, read_weights(Path(weights_path)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.features(x)
+
+
+class Stages(nn.Sequential):
+    """The same layers as `Features`, returning the last map of stride 8, 16 and 32."""
+
+    channels = (32, 96, 1280)
+    ends = (6, 13, 18)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        maps = []
+        for index, layer in enumerate(self):
+            x = layer(x)
+            if index in self.ends:
+                maps.append(x)
+        return maps
+
+
+def mobilenet_v2_fpn_backbone(out_channels: int = 64, norm_layer: NormLayer = FrozenBatchNorm2d) -> BackboneWithFPN:
+    """Maps of stride 8, 16, 32 and 64, with no weights loaded."""
+    return BackboneWithFPN(Stages(*MobileNetV2(norm_layer=norm_layer).features), Stages.channels, out_channels)

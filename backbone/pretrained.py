@@ -1,0 +1,78 @@
+"""Where pretrained weights come from: a file that the user placed, or else a download."""
+
+import re
+from itertools import accumulate
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import urlopen
+
+import torch
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from safetensors.torch import load_file
+from torch import Tensor
+
+from backbone.mobilenet_v2 import STAGES
+from backbone.weights import read_weights
+
+MOBILENET_V2 = "timm/mobilenetv2_100.ra_in1k"
+RESNET50 = "timm/resnet50.tv_in1k"
+RESNET50_NEWER = "timm/resnet50.a1_in1k"
+CONNECT_SECONDS = 8
+
+
+def placed_file(name: str) -> Path | None:
+    """`backbone/<name>` under the working directory, or beside this package's code."""
+    return next(
+        (path for folder in (Path("backbone"), Path(__file__).parent) if (path := folder / name).is_file()), None
+    )
+
+
+def from_hub(repository: str) -> dict[str, Tensor]:
+    """An ImageNet classifier from Hugging Face, under the key names of our backbones."""
+    path = try_to_load_from_cache(repository, "model.safetensors")
+    if not isinstance(path, str):
+        _check_reachable(constants.ENDPOINT)
+        path = hf_hub_download(repository, "model.safetensors")
+    state = load_file(path)
+    return {_mobilenet_key(key): value for key, value in state.items()} if repository == MOBILENET_V2 else state
+
+
+def from_url(url: str) -> dict[str, Tensor]:
+    """One of torchvision's published files, kept in torch's own cache and checked against the hash in its name."""
+    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    if not path.exists():
+        _check_reachable(url)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
+        except RuntimeError as error:
+            raise OSError(f"the download is damaged: {error}") from error
+    return read_weights(path)
+
+
+def _check_reachable(url: str) -> None:
+    """Fail within seconds where there is no network; the downloaders would wait or retry for minutes."""
+    try:
+        urlopen(url, timeout=CONNECT_SECONDS).close()
+    except HTTPError:
+        return  # any answer shows that the host is there
+
+
+def _mobilenet_key(key: str) -> str:
+    """timm's name for a MobileNetV2 tensor -> ours, which is torchvision's."""
+    layer, _, tensor = key.rpartition(".")
+    if not (match := re.fullmatch(r"blocks\.(\d+)\.(\d+)\.(\w+)", layer)):
+        ends = {
+            "conv_stem": "features.0.0",
+            "bn1": "features.0.1",
+            "conv_head": "features.18.0",
+            "bn2": "features.18.1",
+        }
+        return f"{ends.get(layer, layer)}.{tensor}"
+    stage, block, part = int(match[1]), int(match[2]), match[3]
+    first_block = list(accumulate((blocks for _, _, blocks, _ in STAGES), initial=1))[stage]
+    if stage == 0:  # its block does not widen
+        parts = {"conv_dw": "0.0", "bn1": "0.1", "conv_pw": "1", "bn2": "2"}
+    else:
+        parts = {"conv_pw": "0.0", "bn1": "0.1", "conv_dw": "1.0", "bn2": "1.1", "conv_pwl": "2", "bn3": "3"}
+    return f"features.{first_block + block}.conv.{parts[part]}.{tensor}"

@@ -1,0 +1,95 @@
+"""ResNet-50 (He et al., 2016), without its classifier."""
+
+from pathlib import Path
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import FrozenBatchNorm2d
+
+from backbone.fast.conv import conv_norm
+from backbone.feature_pyramid import BackboneWithFPN, Upsampling
+from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
+from backbone.weights import load_part, read_weights
+
+
+class Bottleneck(nn.Module):
+    """1x1 conv to `width` channels, 3x3 conv, 1x1 conv to four times as many; then add the input."""
+
+    def __init__(self, in_channels: int, width: int, stride: int, stride_in_1x1: bool, norm_layer: NormLayer) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(in_channels, width, 1, stride if stride_in_1x1 else 1, bias=False)
+        self.bn1 = norm_layer(width)
+        self.conv2 = nn.Conv2d(width, width, 3, 1 if stride_in_1x1 else stride, padding=1, bias=False)
+        self.bn2 = norm_layer(width)
+        self.conv3 = nn.Conv2d(width, 4 * width, 1, bias=False)
+        self.bn3 = norm_layer(4 * width)
+        fits = stride == 1 and in_channels == 4 * width
+        self.downsample = (
+            nn.Identity() if fits else conv_block(in_channels, 4 * width, 1, stride=stride, norm_layer=norm_layer)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = conv_norm(x, self.conv1, self.bn1).relu_()
+        y = conv_norm(y, self.conv2, self.bn2).relu_()
+        return conv_norm(y, self.conv3, self.bn3).add_(self.downsample(x)).relu_()
+
+
+class ResNet50(nn.Module):
+    """Returns the four stages' maps, of stride 4, 8, 16 and 32.
+
+    A stage halves the map in its first block: in the 3x3 conv, as torchvision's weights expect, or with
+    `stride_in_1x1` in the conv before it, as the paper and Detectron have it.
+    """
+
+    channels = (256, 512, 1024, 2048)
+
+    def __init__(self, norm_layer: NormLayer = FrozenBatchNorm2d, stride_in_1x1: bool = False) -> None:
+        super().__init__()
+
+        def stage(in_channels: int, width: int, blocks: int, stride: int) -> nn.Sequential:
+            first = Bottleneck(in_channels, width, stride, stride_in_1x1, norm_layer)
+            return nn.Sequential(
+                first, *(Bottleneck(4 * width, width, 1, False, norm_layer) for _ in range(blocks - 1))
+            )
+
+        self.conv1 = nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)
+        self.bn1 = norm_layer(64)
+        self.layer1 = stage(64, 64, blocks=3, stride=1)
+        self.layer2 = stage(256, 128, blocks=4, stride=2)
+        self.layer3 = stage(512, 256, blocks=6, stride=2)
+        self.layer4 = stage(1024, 512, blocks=3, stride=2)
+        initialise_convs(self, he_normal)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        x = F.max_pool2d(conv_norm(x, self.conv1, self.bn1), 3, stride=2, padding=1).relu_()
+        maps = []
+        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = stage(x)
+            maps.append(x)
+        return maps
+
+    def train_last(self, layers: int) -> None:
+        """Let only the last `layers` stages learn; the stem counts as a fifth."""
+        if not 0 <= layers <= 5:
+            raise ValueError(f"trainable_layers must be between 0 and 5, not {layers}")
+        parts = [(self.layer4,), (self.layer3,), (self.layer2,), (self.layer1,), (self.conv1, self.bn1)]
+        for depth, modules in enumerate(parts):
+            for module in modules:
+                module.requires_grad_(depth < layers)
+
+
+def resnet50_fpn_backbone(
+    pretrain_path: str | Path = "",
+    norm_layer: NormLayer = FrozenBatchNorm2d,
+    trainable_layers: int = 3,
+    *,
+    stride_in_1x1: bool = False,
+    fpn_norm_layer: NormLayer | None = None,
+    upsampling: Upsampling = "nearest",
+) -> BackboneWithFPN:
+    """Maps of stride 4 to 64 (P2 to P6). `pretrain_path` names torchvision's ImageNet file; nothing is downloaded."""
+    body = ResNet50(norm_layer, stride_in_1x1)
+    if pretrain_path:
+        load_part(body, read_weights(Path(pretrain_path)))
+    body.train_last(trainable_layers)
+    return BackboneWithFPN(body, ResNet50.channels, 256, fpn_norm_layer, upsampling)

@@ -1,0 +1,51 @@
+"""Any of timm's feature extractors under the feature pyramid. Importing this module needs timm."""
+
+import math
+from typing import Any
+
+import timm
+from timm.layers import freeze_batch_norm_2d
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+STRIDES = (4, 8, 16, 32)
+# Transformers are built for one input size unless told otherwise, each family in its own words.
+ANY_SIZE = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
+
+
+class TimmBody(nn.Module):
+    """Returns maps of stride 4, 8, 16 and 32. Where the network has none of a stride, its nearest is resampled."""
+
+    def __init__(self, name: str, frozen_norm: bool, pretrained: bool = False) -> None:
+        super().__init__()
+        network = _feature_extractor(name, pretrained)
+        self.network = freeze_batch_norm_2d(network) if frozen_norm else network
+        self.image_mean, self.image_std = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
+        self.channels_last = getattr(network, "output_fmt", None) == "NHWC"
+        strides, channels = network.feature_info.reduction(), network.feature_info.channels()
+        deepest_first = range(len(strides) - 1, -1, -1)
+        self.chosen = [min(deepest_first, key=lambda i: abs(math.log(strides[i] / stride))) for stride in STRIDES]
+        self.resampled = [strides[index] != stride for index, stride in zip(self.chosen, STRIDES, strict=True)]
+        self.channels = [channels[index] for index in self.chosen]
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        outputs = self.network(x)
+        maps = []
+        for index, stride, resampled in zip(self.chosen, STRIDES, self.resampled, strict=True):
+            level = outputs[index].permute(0, 3, 1, 2) if self.channels_last else outputs[index]
+            size = (x.shape[2] // stride, x.shape[3] // stride)
+            maps.append(F.interpolate(level, size, mode="bilinear") if resampled else level)
+        return maps
+
+
+def _feature_extractor(name: str, pretrained: bool) -> Any:
+    if not timm.is_model(name):
+        raise ValueError(f"timm has no model called {name}; timm.list_models() lists them")
+    config = timm.get_pretrained_cfg(name)
+    for options in ANY_SIZE if config and config.fixed_input_size else ({},):
+        try:
+            network = timm.create_model(name, features_only=True, pretrained=pretrained, **options)
+        except TypeError:  # another family's words
+            continue
+        return network
+    raise ValueError(f"timm's {name} takes images of one size only, and a detector needs any size")

@@ -1,0 +1,145 @@
+"""Faster R-CNN (Ren et al., 2015): transform -> backbone -> region proposals -> RoI heads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from network_files.anchors import AnchorsGenerator
+from network_files.box_heads import FastRCNNPredictor, TwoMLPHead
+from network_files.inputs import check_images, check_targets
+from network_files.roi_head import RoIHeads
+from network_files.roi_pooling import RoIPooler
+from network_files.rpn_function import RegionProposalNetwork, RPNHead
+from network_files.transform import GeneralizedRCNNTransform
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class FasterRCNNBase(nn.Module):
+    """The four stages, in order."""
+
+    def __init__(
+        self, backbone: nn.Module, rpn: RegionProposalNetwork, roi_heads: RoIHeads, transform: GeneralizedRCNNTransform
+    ) -> None:
+        super().__init__()
+        self.transform = transform
+        self.backbone = backbone
+        self.rpn = rpn
+        self.roi_heads = roi_heads
+
+    def forward(self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None) -> Any:
+        """`images` are [3, H, W], of any sizes. A target holds [G, 4] `boxes` in pixels and [G] `labels`.
+
+        Returns the four losses in training; in evaluation, a dict of `boxes`, `labels` and `scores` an image.
+        """
+        check_images(images)
+        if self.training:
+            check_targets(targets, len(images), self.num_classes)
+
+        batch, truth = self.transform(images, targets if self.training else None)
+        features = self.features(batch.tensors)
+        proposals, rpn_losses = self.rpn(batch, features, truth)
+        detections, roi_losses = self.roi_heads(features, proposals, batch, truth)
+
+        if self.training:
+            return roi_losses | rpn_losses
+        original_sizes = [(image.shape[-2], image.shape[-1]) for image in images]
+        return self.transform.postprocess(detections, batch.image_sizes, original_sizes)
+
+    def features(self, batch: Tensor) -> Mapping[str, Tensor]:
+        """The backbone's maps by name; a lone map is "0"."""
+        maps = self.backbone(batch)
+        return {"0": maps} if isinstance(maps, Tensor) else maps
+
+    @property
+    def num_classes(self) -> int | None:
+        """With the background. None for a predictor of the user's own design."""
+        return getattr(getattr(self.roi_heads.box_predictor, "cls_score", None), "out_features", None)
+
+
+class FasterRCNN(FasterRCNNBase):
+    """Builds the stages around a backbone, from torchvision's arguments and with its defaults.
+
+    `num_classes` counts the background. The default anchors are for five feature maps, as a ResNet's FPN has them.
+    Further keywords (`size_divisible`, `fixed_size`) go to the transform.
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        num_classes: int | None = None,
+        min_size: int | Sequence[int] = 800,
+        max_size: int = 1333,
+        image_mean: Sequence[float] | None = None,
+        image_std: Sequence[float] | None = None,
+        rpn_anchor_generator: Any = None,
+        rpn_head: nn.Module | None = None,
+        rpn_pre_nms_top_n_train: int = 2000,
+        rpn_pre_nms_top_n_test: int = 1000,
+        rpn_post_nms_top_n_train: int = 2000,
+        rpn_post_nms_top_n_test: int = 1000,
+        rpn_nms_thresh: float = 0.7,
+        rpn_fg_iou_thresh: float = 0.7,
+        rpn_bg_iou_thresh: float = 0.3,
+        rpn_batch_size_per_image: int = 256,
+        rpn_positive_fraction: float = 0.5,
+        rpn_score_thresh: float = 0.0,
+        box_roi_pool: Any = None,
+        box_head: nn.Module | None = None,
+        box_predictor: nn.Module | None = None,
+        box_score_thresh: float = 0.05,
+        box_nms_thresh: float = 0.5,
+        box_detections_per_img: int = 100,
+        box_fg_iou_thresh: float = 0.5,
+        box_bg_iou_thresh: float = 0.5,
+        box_batch_size_per_image: int = 512,
+        box_positive_fraction: float = 0.25,
+        bbox_reg_weights: tuple[float, float, float, float] | None = None,
+        *,
+        rpn_ignore_edge_anchors: bool = False,
+        rpn_post_nms_top_n_per_level: int | None = None,
+        **transform_options: Any,
+    ) -> None:
+        channels = getattr(backbone, "out_channels", None)
+        if not isinstance(channels, int):
+            raise ValueError("the backbone needs an `out_channels` attribute: the number of channels of its maps")
+        if box_predictor is None and num_classes is not None:
+            box_predictor = FastRCNNPredictor(1024, num_classes)
+        elif box_predictor is None or num_classes is not None:
+            raise ValueError("give either `num_classes` or `box_predictor`")
+
+        anchors = rpn_anchor_generator or AnchorsGenerator((32, 64, 128, 256, 512), (0.5, 1.0, 2.0))
+        rpn = RegionProposalNetwork(
+            anchors,
+            rpn_head or RPNHead(channels, anchors.num_anchors_per_location()[0]),
+            rpn_fg_iou_thresh,
+            rpn_bg_iou_thresh,
+            rpn_batch_size_per_image,
+            rpn_positive_fraction,
+            {"training": rpn_pre_nms_top_n_train, "testing": rpn_pre_nms_top_n_test},
+            {"training": rpn_post_nms_top_n_train, "testing": rpn_post_nms_top_n_test},
+            rpn_nms_thresh,
+            rpn_score_thresh,
+            ignore_edge_anchors=rpn_ignore_edge_anchors,
+            post_nms_top_n_per_level=rpn_post_nms_top_n_per_level,
+        )
+        pool = box_roi_pool or RoIPooler(["0", "1", "2", "3"])
+        roi_heads = RoIHeads(
+            pool,
+            box_head or TwoMLPHead(channels * pool.output_size[0] * pool.output_size[1], 1024),
+            box_predictor,
+            box_fg_iou_thresh,
+            box_bg_iou_thresh,
+            box_batch_size_per_image,
+            box_positive_fraction,
+            bbox_reg_weights,
+            box_score_thresh,
+            box_nms_thresh,
+            box_detections_per_img,
+        )
+        mean = IMAGENET_MEAN if image_mean is None else image_mean
+        std = IMAGENET_STD if image_std is None else image_std
+        transform = GeneralizedRCNNTransform(min_size, max_size, mean, std, **transform_options)
+        super().__init__(backbone, rpn, roi_heads, transform)

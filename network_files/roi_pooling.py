@@ -1,0 +1,90 @@
+"""A fixed-size crop of the feature maps for each region of interest (RoI)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torchvision import ops
+
+from network_files.boxes import area
+from network_files.fast.roi_align import roi_align
+from network_files.image_list import ImageList, constant
+
+PoolMode = Literal["align", "align-max", "pool"]
+
+
+class RoIPooler(nn.Module):
+    """Crops each RoI from the one map, among `featmap_names`, that suits its size.
+
+    A RoI with a side of `canonical_scale` pixels takes the map of stride 2 ** `canonical_level`, one of half that
+    side the next finer map, and so on. Each bin of the crop is the mean ("align") or the maximum ("align-max") of
+    `sampling_ratio`² interpolated samples, or the maximum of the whole cells that it covers ("pool").
+    """
+
+    def __init__(
+        self,
+        featmap_names: Sequence[str],
+        output_size: int | Sequence[int] = 7,
+        sampling_ratio: int = 2,
+        *,
+        canonical_scale: float = 224,
+        canonical_level: int = 4,
+        mode: PoolMode = "align",
+    ) -> None:
+        super().__init__()
+        if mode == "align-max" and sampling_ratio < 1:
+            raise ValueError("align-max needs a sampling_ratio of 1 or more")
+        self.featmap_names = list(featmap_names)
+        self.output_size = (
+            (output_size, output_size) if isinstance(output_size, int) else (output_size[0], output_size[1])
+        )
+        self.sampling_ratio = sampling_ratio
+        self.canonical_scale = canonical_scale
+        self.canonical_level = canonical_level
+        self.mode = mode
+
+    def forward(self, features: Mapping[str, Tensor], boxes: Tensor, image: Tensor, images: ImageList) -> Tensor:
+        """[R, 4] boxes, and the [R] images that they lie in -> [R, C, *output_size]."""
+        maps = self.maps(features)
+        scales = self.scales(maps, images.tensors.shape[-2])
+        level = self.levels(boxes, scales)
+        cells = boxes * constant(scales, boxes.device)[level, None]
+        if self.mode != "pool" and self.sampling_ratio > 0:
+            return roi_align(maps, cells, level, image, self.output_size, self.sampling_ratio, self.mode == "align-max")
+        # Here the number of values in a bin depends on the RoI's size, which only torchvision's kernels cope with.
+        pool = ops.roi_pool if self.mode == "pool" else ops.roi_align
+        rois = torch.cat([image[:, None], cells], dim=1)
+        crops = boxes.new_zeros(len(boxes), maps[0].shape[1], *self.output_size)
+        for index, feature_map in enumerate(maps):
+            chosen = (level == index).nonzero()[:, 0]
+            crops[chosen] = pool(feature_map.float(), rois[chosen], self.output_size)
+        return crops
+
+    def maps(self, features: Mapping[str, Tensor]) -> list[Tensor]:
+        maps = [level for name, level in features.items() if name in self.featmap_names]
+        if not maps:
+            raise ValueError(f"RoIs are pooled from the maps {self.featmap_names}, but the backbone has {[*features]}")
+        return maps
+
+    def scales(self, maps: Sequence[Tensor], padded_height: int) -> list[float]:
+        """One over each map's stride, taken to be a power of two."""
+        return [2.0 ** round(math.log2(int(level.shape[-2]) / int(padded_height))) for level in maps]
+
+    def levels(self, boxes: Tensor, scales: Sequence[float]) -> Tensor:
+        """[R]: the map for each box, counted from the finest."""
+        level = (self.canonical_level + (area(boxes).sqrt() / self.canonical_scale).log2() + 1e-6).floor()
+        return (level + math.log2(scales[0])).clamp(0, len(scales) - 1).long()
+
+
+def pool_rois(
+    pool: nn.Module, features: Mapping[str, Tensor], boxes: Tensor, image: Tensor, images: ImageList
+) -> Tensor:
+    """Run any `box_roi_pool`: ours, torchvision's (through ours, which is faster), or a module called like that one."""
+    if type(pool) is ops.MultiScaleRoIAlign:
+        scale = {"canonical_scale": pool.canonical_scale, "canonical_level": pool.canonical_level}
+        pool = RoIPooler(pool.featmap_names, pool.output_size, pool.sampling_ratio, **scale)
+    if isinstance(pool, RoIPooler):
+        return pool(features, boxes, image, images)
+    return pool(features, [boxes[image == index] for index in range(len(images.image_sizes))], images.image_sizes)

@@ -1,0 +1,165 @@
+"""The region proposal network: where might there be an object, of whatever class?
+
+Shapes: N images, A anchors an image, S sampled anchors, K anchors that pass the first cut, P proposals.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import batched_nms
+
+from backbone.fast.conv import conv_norm
+from backbone.layers import conv_block, initialise_convs
+from backbone.weights import accept_old_keys
+from network_files.boxes import BoxCoder, PaddedBoxes, Targets, clip, sides, take
+from network_files.fast.rpn_patches import patches_pay, predict_at
+from network_files.image_list import ImageList
+from network_files.losses import delta_loss, objectness_loss
+from network_files.matching import Matcher
+from network_files.sampling import BalancedSampler
+
+MIN_PROPOSAL_SIDE = 1e-3
+
+
+class RPNHead(nn.Module):
+    """For each anchor of each cell, an objectness logit and four box deltas. All levels share it."""
+
+    def __init__(self, in_channels: int, num_anchors: int, conv_depth: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Sequential(
+            *(conv_block(in_channels, in_channels, 3, activation=nn.ReLU) for _ in range(conv_depth))
+        )
+        self.cls_logits = nn.Conv2d(in_channels, num_anchors, 1)
+        self.bbox_pred = nn.Conv2d(in_channels, num_anchors * 4, 1)
+        initialise_convs(self, partial(nn.init.normal_, std=0.01))
+        accept_old_keys(self, r"conv\.(weight|bias)", r"conv.0.0.\1")
+
+    def forward(self, maps: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        logits, deltas = [], []
+        for feature_map in maps:
+            hidden = self.conv(feature_map)
+            logits.append(conv_norm(hidden, self.cls_logits))  # [N, anchors a cell, H, W]
+            deltas.append(conv_norm(hidden, self.bbox_pred))  # [N, anchors a cell * 4, H, W]
+        return logits, deltas
+
+
+class RegionProposalNetwork(nn.Module):
+    """Scores and adjusts every anchor, and proposes the best ones.
+
+    `pre_nms_top_n` (a level) and `post_nms_top_n` (an image) hold a count for "training" and one for "testing".
+    The last two arguments are Detectron's rules.
+    """
+
+    def __init__(
+        self,
+        anchor_generator: nn.Module,
+        head: nn.Module,
+        fg_iou_thresh: float,
+        bg_iou_thresh: float,
+        batch_size_per_image: int,
+        positive_fraction: float,
+        pre_nms_top_n: Mapping[str, int],
+        post_nms_top_n: Mapping[str, int],
+        nms_thresh: float,
+        score_thresh: float = 0.0,
+        *,
+        ignore_edge_anchors: bool = False,
+        post_nms_top_n_per_level: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.anchor_generator = anchor_generator
+        self.head = head
+        self.box_coder = BoxCoder()
+        self.matcher = Matcher(fg_iou_thresh, bg_iou_thresh, keep_best=True)
+        self.sampler = BalancedSampler(batch_size_per_image, positive_fraction)
+        self.pre_nms_top_n = dict(pre_nms_top_n)
+        self.post_nms_top_n = dict(post_nms_top_n)
+        self.nms_thresh = nms_thresh
+        self.score_thresh = score_thresh
+        self.ignore_edge_anchors = ignore_edge_anchors
+        self.post_nms_top_n_per_level = post_nms_top_n_per_level
+
+    def forward(
+        self, images: ImageList, features: Mapping[str, Tensor], targets: Targets | None = None
+    ) -> tuple[PaddedBoxes, dict[str, Tensor]]:
+        """The [N, P] proposals, best first, and the two losses if there are targets."""
+        maps = list(features.values())
+        anchors = self.anchor_generator(images, _as_float32(maps))[0]  # [A, 4]
+        losses = self.losses(images, maps, anchors, targets) if targets is not None else {}
+        with torch.no_grad():  # proposals are data to the second stage: no gradient flows back through them
+            boxes, scores, levels = self.best_anchors(*self.predict(maps), anchors)
+            return self.suppress(clip(boxes, images.limits()[:, None]), scores, levels), losses
+
+    def predict(self, maps: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """For each level, [N, anchors] logits and [N, anchors, 4] deltas, in the order of the anchors."""
+        logits, deltas = self.head(maps)
+        return (
+            [level.permute(0, 2, 3, 1).flatten(1) for level in logits],
+            [level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, 4) for level in deltas],
+        )
+
+    def best_anchors(
+        self, logits: list[Tensor], deltas: list[Tensor], anchors: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each level's best anchors, moved by their deltas: [N, K, 4] boxes, [N, K] scores and [K] levels."""
+        top_n = self.pre_nms_top_n[self._mode]
+        references, moves, scores, levels = [], [], [], []
+        for level, level_anchors in enumerate(anchors.split([level.shape[1] for level in logits])):
+            best, index = logits[level].float().topk(min(top_n, len(level_anchors)))
+            references.append(level_anchors[index])
+            moves.append(take(deltas[level], index))
+            scores.append(best)
+            levels.append(torch.full_like(index[0], level))
+        boxes = self.box_coder.decode(torch.cat(moves, dim=1), torch.cat(references, dim=1))
+        return boxes, torch.cat(scores, dim=1).sigmoid(), torch.cat(levels)
+
+    def suppress(self, boxes: Tensor, scores: Tensor, levels: Tensor) -> PaddedBoxes:
+        """Drop tiny boxes and those that repeat a better one of their level, and keep each image's best."""
+        usable = (sides(boxes) >= MIN_PROPOSAL_SIDE).all(dim=-1) & (scores >= self.score_thresh)
+        boxes, scores = boxes.where(usable[..., None], 0), scores.where(usable, -1)  # an empty box suppresses nothing
+        top_n = min(self.post_nms_top_n[self._mode], len(levels))
+        index = torch.zeros(len(boxes), top_n, dtype=torch.int64, device=boxes.device)
+        valid = torch.zeros_like(index, dtype=torch.bool)
+        for image in range(len(boxes)):
+            kept = batched_nms(boxes[image], scores[image], levels, self.nms_thresh)  # best first
+            if self.post_nms_top_n_per_level is not None:
+                kept = _first_of_each_level(kept, levels, self.post_nms_top_n_per_level)
+            index[image, : len(kept)] = kept[:top_n]
+            valid[image, : len(kept)] = True
+        valid &= take(usable, index)
+        return PaddedBoxes(take(boxes, index).where(valid[..., None], 0), valid)
+
+    def losses(self, images: ImageList, maps: list[Tensor], anchors: Tensor, targets: Targets) -> dict[str, Tensor]:
+        matches = self.matcher(targets.boxes, anchors)
+        positive, negative = matches.positive, matches.negative
+        if self.ignore_edge_anchors:
+            inside = ((anchors >= 0) & (anchors < images.limits()[:, None])).all(dim=-1)
+            positive, negative = positive & inside, negative & inside
+        sample = self.sampler(positive, negative)
+
+        if type(self.head) is RPNHead and patches_pay(self.head.conv, maps, sample.index):
+            logits, deltas = predict_at(self.head.conv, self.head.cls_logits, self.head.bbox_pred, maps, sample.index)
+        else:
+            logits, deltas = (take(torch.cat(levels, dim=1), sample.index) for levels in self.predict(maps))
+        wanted = self.box_coder.encode(take(targets.boxes, take(matches.target, sample.index)), anchors[sample.index])
+        return {
+            "loss_objectness": objectness_loss(logits, sample.positive, sample.valid),
+            "loss_rpn_box_reg": delta_loss(deltas, wanted, sample.positive, sample.valid.sum().clamp(min=1)),
+        }
+
+    @property
+    def _mode(self) -> str:
+        return "training" if self.training else "testing"
+
+
+def _first_of_each_level(kept: Tensor, levels: Tensor, count: int) -> Tensor:
+    rank = F.one_hot(levels[kept]).cumsum(dim=0).gather(1, levels[kept, None])[:, 0]
+    return kept[rank <= count]
+
+
+def _as_float32(maps: Sequence[Tensor]) -> list[Tensor]:
+    """Stand-ins of the maps' shapes. Given half-precision maps, torchvision's generator would round its anchors."""
+    return [level.new_zeros((), dtype=torch.float32).expand(level.shape) for level in maps]
