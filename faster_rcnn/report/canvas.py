@@ -16,9 +16,9 @@ INK, MUTED, FAINT = "#1c2430", "#5b6675", "#e4e8ee"
 COLOURS = ["#2563c9", "#e07b12", "#16946b", "#d13b4a", "#8a56c9", "#1aa3c4", "#c957a5", "#8c6d31"]
 
 
-def new_plot(title: str, x_label: str, *, width: float = 5.4, left: float = 0.65, right: float = 0.2) -> Axes:
+def new_plot(title: str, x_label: str, *, left: float = 0.7, right: float = 0.2) -> Axes:
     """Sizes are in inches. Fixed margins take half the time of a layout engine, and keep plots in line on the page."""
-    height = 3.3
+    width, height = 5.4, 3.3
     figure = Figure(figsize=(width, height))
     axes = figure.add_axes((left / width, 0.5 / height, 1 - (left + right) / width, 1 - 0.9 / height))
     figure.text(0.1 / width, 1 - 0.22 / height, title, size=11, weight="bold", color=INK)
@@ -32,14 +32,15 @@ def new_plot(title: str, x_label: str, *, width: float = 5.4, left: float = 0.65
 
 def as_text(name: str, size: float) -> dict[str, Any]:
     """Text properties for a user's name: a font that has its script, and no reading of $...$ as mathematics."""
-    return {"fontproperties": FontProperties(fname=font_for(name), size=size), "parse_math": False, "usetex": False}
+    font = FontProperties(fname=font_for(name), size=size)
+    return {"fontproperties": font, "color": INK, "parse_math": False, "usetex": False}
 
 
 def add_legend(axes: Axes, lines: Sequence[Line2D], names: Sequence[str], **placement: Any) -> None:
     # The names go in afterwards, because a legend drops those that start with an underscore.
     legend = axes.legend(lines, ["-"] * len(lines), fontsize=9, edgecolor="none", handlelength=1.4, **placement)
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, color=INK, **as_text(name, 9))
+        text.set(text=name, **as_text(name, 9))
 
 
 def to_png(axes: Axes) -> bytes:

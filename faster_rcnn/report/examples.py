@@ -19,6 +19,7 @@ from train_utils.scoring.at_threshold import DetectionRef, ImageMistakes
 _PHOTO_SIDE, _CROP_SIDE = 640, 260
 _MOST_BOXES = 300
 _MOST_NAMES = 12  # more would hide the photo; the others show on hovering
+_LETTER_WIDTH, _LINE_HEIGHT = 10, 16  # roughly, for the font size in report.css
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Box:
     height: int
     text: str
     verdict: str  # "right", "missed", "false" or "ignored"
-    named: bool
+    text_at: tuple[int, int] | None  # None where there is no room for the text
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,25 @@ class Photo:
     region: np.ndarray  # x1, y1, x2, y2 of the part of the image that it shows
 
     def boxes(self, corners: np.ndarray, texts: Sequence[str], verdicts: np.ndarray) -> list[Box]:
-        """Mistakes come last, so that they are drawn on top and are the last to be left out."""
+        """In drawing order. Mistakes lie on top, get the room for names first, and are the last to be left out."""
         scale = self.width / (self.region[2] - self.region[0])
         scaled = (corners - np.tile(self.region[:2], 2)) * scale
         placed = scaled.clip(0, [self.width, self.height] * 2).round().astype(int).tolist()
         mistake = np.isin(verdicts, ["missed", "false"])
         order = np.argsort(~mistake, kind="stable")[:_MOST_BOXES]
-        named = order if len(order) <= _MOST_NAMES else order[mistake[order]][:_MOST_NAMES]
         boxes = []
-        for i in order[::-1]:
+        written: list[tuple[int, int, int]] = []  # left, right and baseline of each text so far
+        for i in order:
             x1, y1, x2, y2 = placed[i]
-            boxes.append(Box(x1, y1, x2 - x1, y2 - y1, texts[i], str(verdicts[i]), i in named))
-        return boxes
+            length = _LETTER_WIDTH * len(texts[i])
+            x, y = max(min(x1 + 3, self.width - length), 0), y1 - 5 if y1 > _LINE_HEIGHT + 5 else y1 + _LINE_HEIGHT
+            wanted = length and len(written) < _MOST_NAMES and (mistake[i] or len(order) <= _MOST_NAMES)
+            covers = any(x < right and left < x + length and abs(y - at) < _LINE_HEIGHT for left, right, at in written)
+            text_at = (x, y) if wanted and not covers else None
+            if text_at:
+                written.append((x, x + length, y))
+            boxes.append(Box(x1, y1, x2 - x1, y2 - y1, texts[i], str(verdicts[i]), text_at))
+        return boxes[::-1]
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def _precision_recall(scores: Scores) -> bytes:
 
 
 def _f1(scores: Scores, threshold: float) -> bytes:
-    axes = new_plot(f"F1 against the threshold: best at {threshold:.2f}", "score threshold", left=0.45)
+    axes = new_plot(f"F1 against the threshold: best at {number(threshold)}", "score threshold", left=0.45)
     curve = scores.curve
     shown = np.unique(np.linspace(0, len(curve.scores) - 1, 2000).astype(int))
     columns = {"F1": curve.f1, "precision": curve.precision, "recall": curve.recall}
@@ -80,21 +80,23 @@ def _confusion_matrix(scores: Scores) -> bytes:
     shown = [*np.sort(np.argsort(-mistakes, kind="stable")[:MATRIX_CLASSES]) + 1, 0]
     all_names = ["background", *scores.per_class]
     names, size = [short(all_names[label], 20) for label in shown], len(shown)
-    shares = (counts[shown] / np.maximum(counts[shown].sum(axis=1, keepdims=True), 1))[:, shown]
-    counts = counts[np.ix_(shown, shown)]
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    shares[0] = counts[0] / np.maximum(counts.sum(axis=0), 1)  # the background has no total of its own
+    counts, shares = counts[np.ix_(shown, shown)], shares[np.ix_(shown, shown)]
 
     side, font = float(np.clip(0.36 * size, 3.2, 9.2)), 9 if size <= 50 else 6.5
     label_width = max(sum(1 if letter.isascii() else 1.6 for letter in name) for name in names) * font / 72 * 0.62
-    margin = label_width + 0.45
-    width, height = margin + side + 0.2, margin + side + 0.45
+    level = label_width < 1.15 * side / size  # the columns' names fit without being turned
+    left, bottom = label_width + 0.45, 0.55 if level else label_width + 0.35
+    width, height = max(left + side + 0.2, 5.4), bottom + side + 0.45
     figure = Figure(figsize=(width, height))
-    axes = figure.add_axes((margin / width, margin / height, side / width, side / height))
+    axes = figure.add_axes((left / width, bottom / height, side / width, side / height))
     axes.set_axis_off()
-    title = f"Confusion at threshold {scores.at_threshold.threshold:.2f}"
+    title = f"Confusion at threshold {number(scores.at_threshold.threshold)}"
     figure.text(0.1 / width, 1 - 0.22 / height, title, size=11, weight="bold", color=INK)
-    figure.text((margin + side / 2) / width, 0.08 / height, "detected as", size=9, color=MUTED, ha="center")
+    figure.text((left + side / 2) / width, 0.08 / height, "detected as", size=9, color=MUTED, ha="center")
     figure.text(
-        0.08 / width, (margin + side / 2) / height, "labelled as", size=9, color=MUTED, va="center", rotation=90
+        0.08 / width, (bottom + side / 2) / height, "labelled as", size=9, color=MUTED, va="center", rotation=90
     )
 
     strength = np.sqrt(shares)  # so that a confusion of a few percent still shows
@@ -104,9 +106,8 @@ def _confusion_matrix(scores: Scores) -> bytes:
     gap = 0.06 * size / side
     for place, name in enumerate(names):
         style = as_text(name, font)
-        style.update(color=INK, ha="right", va="center", rotation_mode="anchor")
-        axes.text(-gap, place + 0.5, name, **style)
-        axes.text(place + 0.5, size + gap, name, rotation=90, **style)
+        axes.text(-gap, place + 0.5, name, ha="right", va="center", **style)
+        axes.text(place + 0.5, size + gap, name, ha="center", va="top", rotation=0 if level else 90, **style)
     if size - 1 <= _MATRIX_CLASSES_WITH_COUNTS:
         for row, column in np.argwhere(counts):
             colour = "white" if strength[row, column] > 0.7 else INK

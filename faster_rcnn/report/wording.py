@@ -39,7 +39,7 @@ ERROR_KINDS = {
     ),
     "missed": ErrorKind(
         "Missed",
-        "An object that no detection came near, at any score.",
+        "An object with no detection, not even a poor or misnamed one.",
         "Try a larger --min-size for small objects, more epochs, or more examples.",
     ),
 }
@@ -98,7 +98,7 @@ def _about_results(scores: Scores) -> Iterator[Finding]:
         return
     best = scores.at_best_threshold()
     yield Finding(
-        f"Use a score threshold of {scores.best_threshold:.2f}.",
+        f"Use a score threshold of {number(scores.best_threshold)}.",
         f"It finds {percent(best['recall'])} of {objects}, and {percent(best['precision'])} of what it keeps is right.",
     )
     names = weakest_first(scores)
@@ -120,7 +120,7 @@ def _about_errors(scores: Scores) -> Iterator[Finding]:
     if (rpn := scores.rpn) and (lost := rpn.lost_by_rpn + rpn.lost_by_roi_heads):
         yield Finding(
             f"The RPN proposes {percent(rpn.recall50)} of the objects.",
-            f"Of {counted(lost, 'object')} found at no score, the RPN lost {rpn.lost_by_rpn:,} "
+            f"Of {counted(lost, 'object')} never found, the RPN lost {rpn.lost_by_rpn:,} "
             f"and the RoI heads {rpn.lost_by_roi_heads:,}.",
         )
 
@@ -130,13 +130,15 @@ def _about_training(history: History) -> Iterator[Finding]:
     if len(losses) < 3:
         return
     lowest, last = min(losses, key=losses.__getitem__), max(losses)
-    best_ap = f" AP was highest at epoch {max(precisions, key=precisions.__getitem__)}." if precisions else ""
+    best = max(precisions, key=precisions.__getitem__, default=None)
+    best_ap = "" if best is None else f" AP was highest at epoch {best}."
+    outlook = " AP is still rising, though." if best == last else f"{best_ap} More data may help more than more epochs."
     # One bad epoch is noise, so the last two must both be up.
     if min(list(losses.values())[-2:]) > _NOTICEABLE_RISE * losses[lowest]:
         yield Finding(
             "Validation loss has turned upward.",
             f"It rose from {number(losses[lowest])} at epoch {lowest} to {number(losses[last])} at epoch {last}."
-            f"{best_ap} If AP has stopped rising too, more data will help more than more epochs.",
+            + outlook,
         )
     elif lowest == last:
         yield Finding("Validation loss is at its lowest so far.", f"It is {number(losses[last])}.{best_ap}")

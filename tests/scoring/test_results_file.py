@@ -48,6 +48,14 @@ def test_no_detections_at_all(path):
 
 def test_ids_may_be_stems_names_or_paths(path):
     assert counts(path, named("000002", "b"), ["000002", "b", "b.jpg", "C:\\photos\\b.jpg"]) == [1, 3]
+    assert counts(path, named("\u00e9", "o\u0308"), ["e\u0301", "\u00f6"]) == [1, 1]
+
+
+def test_a_coco_id_in_quotes_is_taken_unless_it_names_another_image(path):
+    images = [image(id=42, path="7.jpg"), image(id=7, path="b.jpg")]
+    assert counts(path, images, ["42"]) == [1, 0]
+    with pytest.raises(UserError, match="2 images go by '7'"):
+        counts(path, images, ["7"])
 
 
 def test_numbers_that_only_fit_the_file_names_are_read_as_those(path):
@@ -78,7 +86,7 @@ def test_images_with_one_name_are_told_apart_by_id(path):
     images = named("day/a", "night/a")
     write_coco_results(path, images, [7], [found(), found((A, 0.9))])
     assert [len(one.scores) for one in read_coco_results(path, images, [7])] == [0, 1]
-    with pytest.raises(UserError, match="2 images are named 'a'"):
+    with pytest.raises(UserError, match="2 images go by 'a'"):
         counts(path, images, ["a"])
 
 

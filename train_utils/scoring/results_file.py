@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
@@ -48,9 +49,9 @@ def read_coco_results(
     `trust_ids` says that the images' ids come from a COCO file, so that a number can mean nothing else.
     """
     entries = _load(path)
-    finder = _ImageFinder(list(images))
+    finder = _ImageFinder(list(images), trust_ids)
     labels = {category_id: label for label, category_id in enumerate(category_ids, start=1)}
-    if not trust_ids:
+    if not finder.own_ids:
         finder.settle_numbers(path, entries)
 
     rows: list[list[list[float]]] = [[] for _ in images]
@@ -104,24 +105,28 @@ def _detections(rows: np.ndarray) -> Detections:
     return Detections(boxes=corners, scores=rows[:, 4], labels=rows[:, 5].astype(np.int64))
 
 
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS spells é as e and an accent
+
+
 class _ImageFinder:
     """Which image an entry means: by its `file_name` where it has one, else by its `image_id`."""
 
-    def __init__(self, images: list[AnnotatedImage]) -> None:
+    def __init__(self, images: list[AnnotatedImage], trust_ids: bool) -> None:
         self.images = images
+        self.own_ids = trust_ids or [image.id for image in images] != list(range(1, len(images) + 1))
         self.by_number = {image.id: position for position, image in enumerate(images)}
         self.by_name = defaultdict(list)
         for position, image in enumerate(images):
-            for name in {image.path.name, image.path.stem}:
-                self.by_name[name].append(position)
+            # Some COCO files write their ids in quotes.
+            for name in {image.path.name, image.path.stem, *([str(image.id)] if self.own_ids else [])}:
+                self.by_name[_composed(name)].append(position)
 
     def settle_numbers(self, path: Path, entries: list[Any]) -> None:
         """Decide whether image_id 5 is the fifth image or 000005.jpg.
 
         VOC and YOLO data has no ids. We count its images from 1, while many tools take the number in the file name.
         """
-        if [image.id for image in self.images] != list(range(1, len(self.images) + 1)):
-            return
         used = {
             entry["image_id"]
             for entry in entries
@@ -148,6 +153,7 @@ class _ImageFinder:
         key = "file_name" if "file_name" in entry else "image_id"
         name = entry[key]
         if isinstance(name, str):
+            name = _composed(name)
             # A Windows path splits at both kinds of slash.
             candidates = self.by_name.get(name) or self.by_name.get(PureWindowsPath(name).name, [])
         else:
@@ -157,7 +163,7 @@ class _ImageFinder:
         if len(candidates) == 1:
             return candidates[0]
         if candidates:
-            raise _BadEntry(f"{len(candidates)} images are named {name!r}; give the image's id instead.")
+            raise _BadEntry(f"{len(candidates)} images go by {name!r}; give the image's id as a number instead.")
         first = self.images[0]
         raise _BadEntry(
             f"{key} {reprlib.repr(name)} is none of the {len(self.images)} images being scored (the first is "
