@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from data_utils.classes import clean_name, is_background
 from data_utils.errors import BadFile, UserError
@@ -16,25 +17,27 @@ from data_utils.scan import scan
 
 MAX_JSON_BYTES = 2048 * MB  # COCO's own largest is under 500 MB
 
-_COCO_CONTENT = re.compile(rb'[^[{]*\{.*"(images|annotations|categories)"\s*:\s*\[', re.DOTALL)
+_EDITION = re.compile(r"instances_\w+(20\d\d)\.json")
 _COCO_NAME = re.compile(r"instances_.*|.*\.coco\.json|(train|val|valid|test)\.json")
 
 
 def find_coco(tree: Tree, years: Sequence[str]) -> list[str]:
     """The JSON files that hold detection labels, broken ones included."""
-    found = [
-        path
-        for path in tree.files(".json")
-        if _COCO_NAME.fullmatch(name_of(path)) or _COCO_CONTENT.match(read_head(tree.root / path))
-    ]
+    found = [path for path in tree.files(".json") if _is_coco(tree.root / path)]
     if any(name_of(path).startswith("instances_") for path in found):  # the official layout has other tasks' files too
         found = [path for path in found if not name_of(path).startswith(("captions_", "person_", "image_", "stuff_"))]
     # COCO's editions split the same images differently, so together they would leak val into train.
-    editions = {
-        path: match[1] for path in found if (match := re.fullmatch(r"instances_\w+(20\d\d)\.json", name_of(path)))
-    }
+    editions = {path: match[1] for path in found if (match := _EDITION.fullmatch(name_of(path)))}
     wanted = set(years) & set(editions.values()) or {max(editions.values(), default="")}
     return [path for path in found if path not in editions or editions[path] in wanted]
+
+
+def _is_coco(path: Path) -> bool:
+    head = read_head(path)
+    lists = set(re.findall(rb'"(images|annotations|categories)"\s*:\s*\[', head))
+    if path.stat().st_size == len(head):
+        lists.discard(b"categories")  # Label Studio's notes.json, beside YOLO labels, has only those
+    return bool(_COCO_NAME.fullmatch(path.name) or (lists and re.match(rb"[^[{]*\{", head)))
 
 
 def read_coco(tree: Tree, sources: list[str]) -> Listing:
@@ -72,7 +75,7 @@ def parse_json(path: Path) -> tuple[dict[str, int], list[list[Any]]]:
     try:
         images, annotations, categories = (_records(document, key) for key in ("images", "annotations", "categories"))
         names = _category_names(categories)
-        entries = {}
+        entries: dict[str, list[Any]] = {}
         for position, image in enumerate(images, 1):
             if not isinstance(image.get("file_name"), str) or image.get("id") is None:
                 raise ValueError(f'image {position} needs a "file_name" and an "id"')
@@ -170,7 +173,7 @@ def _samples(tree: Tree, index: PathIndex, source: str, split: str | None, entri
     has_own_folder = split is not None and any(split_of(image) == split for image in tree.images)
     samples = []
     for file_name, id, size, objects, error in entries:
-        found = index.find(file_name)
+        found = index.find(file_name) or index.find(unquote(file_name))
         if has_own_folder and not split_of("/".join(parts_of(file_name))):
             found = [image for image in found if split_of(image) in (split, None)]
         if len(found) > 1:

@@ -16,7 +16,12 @@ from data_utils.voc import find_voc, read_voc
 from data_utils.yolo import find_config, find_yolo, read_config, read_yolo
 
 _YEAR = re.compile(r"VOC(\d{4})", re.IGNORECASE)
-_DATA_SUFFIXES = IMAGE_SUFFIXES | {".xml", ".json", ".yaml", ".yml", ".names"}
+_DATA_SUFFIXES = IMAGE_SUFFIXES | {".xml", ".json", ".yaml", ".yml", ".names", ".txt"}
+_OTHER_FORMATS = {
+    b'"shapes"': "LabelMe's own JSON",
+    b"<annotations>": "CVAT's own XML",
+    b'"result"': "Label Studio's own JSON",
+}
 _TOP_OF_A_DATA_SET = re.compile(r"(.+?)/(ImageSets/.*|labelmap\.txt|data\.yaml|obj\.names|annotations/instances_.*)")
 
 
@@ -58,10 +63,10 @@ def _roots(folder: Path, years: Sequence[str]) -> list[Path]:
         return [there[str(year)] for year in dict.fromkeys(years or ["2012" if "2012" in there else max(there)])]
     if folder.name.lower() == "annotations" and not any(e.suffix.lower() in IMAGE_SUFFIXES for e in entries):
         return [folder] if folders else [folder.parent]
-    if len(folders) == 1 and not any(entry.suffix.lower() in _DATA_SUFFIXES for entry in entries):
+    files = [entry for entry in entries if not entry.name.lower().startswith(("readme", "licen"))]
+    if len(folders) == 1 and not any(entry.suffix.lower() in _DATA_SUFFIXES for entry in files):
         [(name, only)] = folders.items()
-        has_lists = any(split_named(entry.stem) for entry in entries)
-        if not has_lists and name != "annotations":  # the folder that unzipping adds
+        if not split_named(name) and name != "annotations":  # the folder that unzipping adds
             return _roots(only, years)
     return [folder]
 
@@ -83,12 +88,15 @@ def _read_file(tree: Tree, path: Path, classes: Sequence[str] | None) -> Listing
 
 def _read_folder(tree: Tree, settings: DataSettings, classes: Sequence[str] | None) -> Listing:
     _refuse_nested_data_sets(tree)
-    if sources := find_voc(tree):
-        return read_voc(tree, sources)
+    xml_files = find_voc(tree)
+    if 2 * len(xml_files) > len(tree.images):  # fewer may be strays among labels of another format
+        return read_voc(tree, xml_files)
     if sources := find_coco(tree, settings.year):
         return read_coco(tree, sources)
-    if sources := find_yolo(tree):
+    if len(sources := find_yolo(tree)) > len(xml_files):
         return read_yolo(tree, sources, find_config(tree), classes)
+    if xml_files:
+        return read_voc(tree, xml_files)
     raise UserError(
         f"Found {len(tree.images):,} images, but no VOC XML, COCO JSON or YOLO text labels, in {tree.root}. "
         + (_other_format(tree) or "--data-path is the folder that holds both the images and their annotations.")
@@ -105,13 +113,8 @@ def _refuse_nested_data_sets(tree: Tree) -> None:
 
 
 def _other_format(tree: Tree) -> str | None:
-    signs = {
-        b'"shapes"': "LabelMe's own JSON",
-        b"<annotations>": "CVAT's own XML",
-        b'"result"': "Label Studio's own JSON",
-    }
     for path in tree.files(".xml", ".json")[:20]:
-        for sign, name in signs.items():
+        for sign, name in _OTHER_FORMATS.items():
             if sign in read_head(tree.root / path):
                 return f"{path} is {name}; export the labels as VOC, COCO or YOLO."
     return None

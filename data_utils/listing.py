@@ -11,6 +11,8 @@ from data_utils.images import IMAGE_SUFFIXES
 from data_utils.paths import folder_of, suffix_of
 
 _MASK_FOLDERS = {"segmentationclass", "segmentationclassaug", "segmentationobject", "masks"}
+# What the commands leave behind when they are run from inside the data folder.
+_OWN_OUTPUT = ("save_weights/", "validation_results/", "predictions/", "demo_output/")
 
 
 class Tree:
@@ -21,7 +23,7 @@ class Tree:
         self.prefix = prefix  # tells its files from those of the other years of a VOCdevkit
         self.images: list[str] = []
         self._others: dict[str, list[str]] = defaultdict(list)
-        for path in sorted(walk(root)):
+        for path in sorted(path for path in walk(root) if not path.startswith(_OWN_OUTPUT)):
             if (suffix := suffix_of(path)) not in IMAGE_SUFFIXES:
                 self._others[suffix].append(path)
             elif _MASK_FOLDERS.isdisjoint(folder_of(path).lower().split("/")):  # masks have their photos' stems

@@ -5,7 +5,6 @@ They are plain strings with "/", because a data set has hundreds of thousands an
 
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -71,6 +70,7 @@ class PathIndex:
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._paths = list(paths)
+        self._folders = {fold(name_of(folder)) for folder in set(map(folder_of, self._paths))}
         self._by_depth: dict[int, dict[str, list[str]]] = {}
 
     def find(self, written: str) -> list[str]:
@@ -85,13 +85,15 @@ class PathIndex:
                 break
         if split := split_of("/".join(parts)):  # val/1.jpg may be missing, but it is never train/1.jpg
             found = [path for path in found if split_of(path) in (split, None)]
+        if len(parts) > 1 and (folder := fold(parts[-2])) in self._folders:  # nor is clip1/1.jpg ever clip2/1.jpg
+            found = [path for path in found if folder in fold(path).split("/")]
         if len(found) > 1:
             found = [path for path in found if parts[-1] in (name_of(path), stem_of(path))] or found
         return found
 
     def _endings(self, depth: int) -> dict[str, list[str]]:
         if depth not in self._by_depth:
-            self._by_depth[depth] = endings = defaultdict(list)
+            endings = self._by_depth[depth] = {}
             for path in self._paths:
-                endings[fold("/".join(without_suffix(path).split("/")[-depth:]))].append(path)
+                endings.setdefault(fold("/".join(without_suffix(path).split("/")[-depth:])), []).append(path)
         return self._by_depth[depth]

@@ -52,6 +52,12 @@ def repair(
     return rows, done
 
 
+def looks_like_fractions(sample: Sample) -> bool:
+    """Whether every box lies within the first pixel: YOLO's numbers, copied into a format that counts pixels."""
+    values = [value for raw in sample.objects or () for value in raw[1] or ()]
+    return bool(values) and max(values) < 2 and any(0 < value < 1 for value in values)
+
+
 def _turn(box: Sequence[float], image: ImageFacts) -> tuple[float, float, float, float]:
     """A box on the stored pixels, moved as they are by the EXIF orientations 5 to 8."""
     y1, x1, y2, x2 = box  # each of the four is a transposition, then up to two flips

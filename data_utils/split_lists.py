@@ -1,14 +1,15 @@
 """Splits that come from lists of names, or from the folders that files lie in."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from data_utils.errors import BadFile
 from data_utils.files import MAX_LIST_BYTES, read_head, read_lines
 from data_utils.listing import Listing, Sample, Tree
-from data_utils.paths import PathIndex, folder_of, split_named, split_of, stem_of
+from data_utils.paths import PathIndex, fold, folder_of, split_named, split_of, stem_of
 
 NO_SPLITS = "all"
 UNLISTED = "unlisted"
@@ -70,15 +71,35 @@ def assign_splits(listing: Listing, tree: Tree, unlabelled_as_background: bool) 
         listing.splits.setdefault(UNLISTED if listing.splits else NO_SPLITS, []).extend(rest)
 
 
+def list_folder(tree: Tree) -> Path:
+    """Where new lists belong: beside the old ones, else in VOC's place for them, else at the top."""
+    folders = {folder_of(path).lower(): folder_of(path) for path in tree.files(".txt")}
+    if known := folders.get("imagesets/main") or folders.get("imagesets"):
+        return tree.root / known
+    has_top_lists = any("/" not in path and split_named(stem_of(path)) for path in tree.files(".txt"))
+    is_voc = any(path.lower().startswith("annotations/") for path in tree.files(".xml"))
+    return tree.root / "ImageSets" / "Main" if is_voc and not has_top_lists else tree.root
+
+
+def list_lines(samples: Sequence[Sample], splits: Mapping[str, Sequence[Sample]]) -> dict[str, list[str]]:
+    """What each split's list says: VOC's bare stems where they are enough, and otherwise paths."""
+    stems = Counter(fold(stem_of(sample.name)) for sample in samples)
+
+    def line(sample: Sample) -> str:
+        is_plain = sample.file.endswith(".xml") and stems[fold(stem_of(sample.name))] == 1
+        return stem_of(sample.name) if is_plain else sample.name
+
+    return {name: [line(sample) for sample in split] for name, split in splits.items()}
+
+
 def _from_lists(listing: Listing, reader: ListReader) -> dict[str, list[Sample]]:
     plain, per_class = _find_lists(reader.tree, {sample.source for sample in listing.samples})
     splits = {name: reader.read(path) for name, path in plain.items()}
     for name, paths in per_class.items():
         if name not in plain:
             splits[name] = list(dict.fromkeys(sample for path in paths for sample in reader.read(path)))
-    if (
-        "train" in splits and "train" not in plain
-    ):  # VoTT splits each class on its own, so an image can be on both sides
+    if "train" in splits and "train" not in plain:
+        # VoTT splits each class on its own, so an image can be on both sides.
         held_out = set(splits.get("val", ()))
         splits["train"] = [sample for sample in splits["train"] if sample not in held_out]
     test = splits.get("test", [])

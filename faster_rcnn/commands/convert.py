@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from data_utils.dataset import load_dataset
-from data_utils.errors import UserError
 from data_utils.problems import count
 from data_utils.settings import DataSettings
 from data_utils.writers import write_dataset
@@ -27,8 +26,7 @@ class Settings(DataSettings):
 
 def run(settings: Settings) -> None:
     dataset = load_dataset(settings)
-    if any(settings.output_dir.resolve().is_relative_to(root.resolve()) for root in dataset.roots):
-        raise UserError(f"{settings.output_dir} is inside the data set; choose an --output-dir outside it.")
+    dataset.refuse_inside(settings.output_dir)
     for note in dataset.notes():
         print(note)
     losses = write_dataset(settings.to, settings.output_dir, dataset.classes, dataset.splits, dataset.category_ids)

@@ -1,0 +1,62 @@
+"""`split`: write train.txt and val.txt for a data set that has none."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from data_utils.dataset import divide
+from data_utils.errors import UserError
+from data_utils.problems import count
+from data_utils.reader import Reader
+from data_utils.settings import DataSettings
+from data_utils.split_lists import list_folder, list_lines
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(DataSettings):
+    """Split a data set into train.txt and val.txt, keeping identical images together. Existing lists stay."""
+
+    val_rate: Annotated[float, "the share of the images that goes to val.txt"] = 0.5
+    seed: Annotated[int, "the same seed gives the same split"] = 0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.val_rate < 1:
+            raise UserError(f"--val-rate is a share between 0 and 1, such as 0.2, not {self.val_rate}.")
+
+
+def run(settings: Settings) -> None:
+    reader = Reader(settings)
+    tree, *other_years = dict.fromkeys(sample.tree for sample in reader.listing.samples)
+    if other_years:
+        raise UserError("Each year has lists of its own; split one --year at a time.")
+    paths = {side: list_folder(tree) / f"{side}.txt" for side in ("train", "val")}
+    for path in paths.values():
+        if path.exists():
+            raise UserError(f"{path} exists already, and is never overwritten. Move it away to split anew.")
+    if reader.find("val") is not None:
+        raise UserError(f"{settings.data_path} has a validation split already.")
+
+    sides, whole = divide(reader, reader.splittable(), settings.val_rate, settings.seed)
+    lines = list_lines(reader.listing.samples, sides)
+    _write_both({paths[side]: "".join(f"{line}\n" for line in lines[side]) for side in sides})
+    for note in whole.notes():
+        print(note)
+    for side, path in paths.items():
+        print(f"{path}: {count(len(sides[side]), 'image')}")
+
+
+def _write_both(texts: dict[Path, str]) -> None:
+    """Both lists or neither: one alone would look like a finished split."""
+    made: list[Path] = []
+    try:
+        for path, text in texts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x", encoding="utf-8", newline="\n") as file:
+                made.append(path)
+                file.write(text)
+        made.clear()
+    except (OSError, UnicodeEncodeError) as error:
+        raise UserError(f"Cannot write the lists: {error}") from error
+    finally:
+        for path in made:
+            path.unlink()
