@@ -78,8 +78,9 @@ def divide(
     for group in shuffled[1:]:  # the first is for training, whatever the rate
         if len(val) + len(group) <= wanted:
             val.update(group)
-    if not val:
-        val.update(min(shuffled, key=lambda group: len(group)))
+    if not val:  # every group is larger than the share
+        smallest: list[Sample] = min(shuffled, key=len)
+        val.update(smallest)
     return {"train": [s for s in usable if s not in val], "val": [s for s in usable if s in val]}, whole
 
 

@@ -11,7 +11,7 @@ from data_utils.images import IMAGE_SUFFIXES
 from data_utils.listing import Listing, Tree
 from data_utils.paths import split_named
 from data_utils.settings import DataSettings
-from data_utils.split_lists import assign_splits
+from data_utils.split_lists import UNLISTED, assign_splits
 from data_utils.voc import find_voc, read_voc
 from data_utils.yolo import find_config, find_yolo, read_config, read_yolo
 
@@ -45,6 +45,8 @@ def list_data(settings: DataSettings, classes: Sequence[str] | None) -> Listing:
         whole.notes += listing.notes
         for name, samples in listing.splits.items():
             whole.splits.setdefault(name, []).extend(samples)
+    order = {"train": 0, "val": 1, "test": 2, UNLISTED: 4}
+    whole.splits = {name: whole.splits[name] for name in sorted(whole.splits, key=lambda n: (order.get(n, 3), n))}
     return whole
 
 

@@ -57,6 +57,7 @@ def unlabelled(tree: Tree, samples: Sequence[Sample]) -> list[Sample]:
 
 def _choose(tree: Tree, source: str, images: Sequence[str], stated: str) -> Sample:
     if len(images) > 1:
+        images = [image for image in images if image.count("/") == source.count("/")] or images
         images = [image for image in images if stem_of(image) == stem_of(source)] or images
         images = [image for image in images if name_of(image) in (stated, stem_of(source))] or images
     if len(images) == 1:

@@ -73,9 +73,7 @@ class Reader:
 
     def survey(self) -> Dataset:
         """Every split that has an image, with errors noted and not raised."""
-        order = {"train": 0, "val": 1, "test": 2, UNLISTED: 4}
-        names = sorted(self.listing.splits, key=lambda name: (order.get(name, 3), name))
-        dataset = self.assemble({name: self.listing.splits[name] for name in names})
+        dataset = self.assemble(self.listing.splits)
         return replace(dataset, splits={name: images for name, images in dataset.splits.items() if images})
 
     def build(self, splits: Mapping[str, Sequence[Sample]]) -> Dataset:

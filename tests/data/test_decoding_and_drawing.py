@@ -1,0 +1,110 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from data_samples import photo, put
+from PIL import Image, ImageOps
+
+from data_utils.drawing import class_colour
+from data_utils.errors import UserError
+from data_utils.fonts import font_for
+from data_utils.images import find_images, inspect_image, load_image, to_rgb
+from draw_box_utils import draw_objs
+
+
+@pytest.mark.parametrize(
+    "name", ["L.jpg", "CMYK.jpg", "RGBA.png", "LA.png", "P.png", "P.gif", "RGB.bmp", "RGB.webp", "CMYK.tif", "L.pgm"]
+)
+def test_colour_modes_keep_their_brightness(tmp_path, name):
+    Image.new("RGB", (9, 7), (102, 102, 102)).convert(name.split(".")[0]).save(tmp_path / name)
+    image = load_image(tmp_path / name)
+    assert (image.mode, image.size) == ("RGB", (9, 7))
+    assert np.abs(np.asarray(image, int) - 102).max() <= 2
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm", "float.tif"])
+def test_deep_pixels_are_scaled_and_not_clamped(tmp_path, name):
+    pixels = np.array([[0, 257, 128 * 257, 65535]], np.uint16)
+    Image.fromarray((pixels / 65535).astype(np.float32) if "float" in name else pixels).save(tmp_path / name)
+    assert np.asarray(load_image(tmp_path / name))[0, :, 0].tolist() == [0, 1, 128, 255]
+
+
+def test_transparent_pixels_are_white():
+    assert to_rgb(Image.new("RGBA", (1, 1), (9, 9, 9, 0))).getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_photos_are_turned_upright_once(tmp_path, orientation):
+    path = photo(tmp_path / "a.jpg", (301, 203), orientation)
+    image = load_image(path)
+    with Image.open(path) as stored:
+        assert ImageOps.exif_transpose(stored).tobytes() == image.tobytes() == to_rgb(image).tobytes()
+    assert inspect_image(path)[:2] == image.size
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("decode", [load_image, inspect_image])
+def test_bad_images_are_named_with_their_cause(tmp_path, decode):
+    png = photo(tmp_path / "a.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", 30_000, 20_000) + png[24:29]
+    cases = {
+        "cut off": photo(tmp_path / "a.jpg", (600, 600)).read_bytes()[:-2000],
+        "damaged": png[:5000],
+        "empty": b"",
+        "not an image": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n",
+        "limit of 500,000,000 pixels": png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:],
+    }
+    for cause, content in cases.items():
+        with pytest.raises(UserError, match=rf"b\.jpg: .*{cause}"):
+            decode(put(tmp_path / "b.jpg", content))
+    with pytest.raises(UserError, match=r"gone\.jpg: cannot be read"):
+        decode(tmp_path / "gone.jpg")
+
+
+def test_find_images(tmp_path):
+    for name in ("b.JPG", "a/c.png", "._b.JPG", "__MACOSX/d.jpg", ".cache/e.jpg", "f.txt"):
+        put(tmp_path / name, "")
+    assert find_images(tmp_path) == [tmp_path / "a/c.png", tmp_path / "b.JPG"]
+
+
+def drawn(*arguments, size=(200, 100), **options):
+    return np.asarray(draw_objs(Image.new("RGB", size), *arguments, **options))
+
+
+def test_draw_objs_draws_on_a_copy_above_the_threshold():
+    image = Image.new("RGB", (200, 100))
+    picture = draw_objs(image, [[10, 40, 60, 90], [120, 40, 180, 90]], [2, 3], [0.9, 0.05], font="no-such-font.ttf")
+    assert (picture.getpixel((10, 70)), picture.getpixel((120, 70))) == (class_colour(2), (0, 0, 0))
+    assert image.getbbox() is None and not drawn([], [], []).any()
+
+
+def test_names_are_found_by_number_or_text():
+    box = np.array([[10, 40, 60, 90]])
+    by_number, by_text, unnamed = (drawn(box, [1], category_index=index) for index in ({1: "cat"}, {"1": "cat"}, None))
+    assert (by_number == by_text).all() and (by_number != unnamed).any()
+
+
+@pytest.mark.parametrize("box", [[0, 0, 3, 3], [196, 0, 230, 3], [196, 96, 199, 99], [-9, 96, 3, 120]])
+def test_labels_are_whole_at_the_edges(box):
+    def ink(box):
+        return drawn([box], [1], category_index={1: "raccoon"})[..., 2].astype(int).sum()
+
+    assert ink(box) == pytest.approx(ink([90, 50, 93, 53]), rel=0.1)
+
+
+def test_labels_grow_with_the_image():
+    def label_height(side):
+        return drawn([[0, side // 2, 9, side - 1]], [1], size=(side, side))[: side // 2].any(axis=(1, 2)).sum()
+
+    assert label_height(64) >= 10 and label_height(2000) >= 40
+
+
+def test_colours_are_distinct():
+    assert len({class_colour(label) for label in range(1, 92)}) == 91
+
+
+def test_other_scripts_get_a_font_that_has_them():
+    assert font_for("cat") is None and font_for("\U0010fffd") is None
+    assert font_for("собака").is_file()
+    assert (drawn([[9, 50, 60, 90]], [1], None, {1: "жук"}) != drawn([[9, 50, 60, 90]], [1], None, {1: "лев"})).any()
