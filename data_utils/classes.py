@@ -1,5 +1,6 @@
 """Class lists, and matching the names in annotations to one."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,10 +14,12 @@ VOC_CLASSES = (
     *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 )
 
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\u200b\ufeff\ud800-\udfff]")
+
 
 def clean_name(name: str) -> str:
-    """A class name without stray white space, and with one encoding for accented letters."""
-    return unicodedata.normalize("NFC", " ".join(name.split()))
+    """A class name without stray white space or invisible characters, and with one encoding for accented letters."""
+    return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", name).split()))
 
 
 def is_background(name: str) -> bool:

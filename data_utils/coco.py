@@ -62,6 +62,8 @@ def read_coco(tree: Tree, sources: list[str]) -> Listing:
         listing.samples += samples
     for samples in listing.splits.values() or [listing.samples]:
         _flag_repeats(samples)
+    if any(isinstance(result, BadFile) for result in parsed.values()):
+        return listing  # the images left over may be the broken file's, and must never pass for background
     for sample in unlabelled(tree, listing.samples):
         listing.samples.append(sample)
         if (split := split_of(sample.file)) in listing.splits:

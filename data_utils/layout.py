@@ -27,7 +27,7 @@ _TOP_OF_A_DATA_SET = re.compile(r"(.+?)/(ImageSets/.*|labelmap\.txt|data\.yaml|o
 
 def list_data(settings: DataSettings, classes: Sequence[str] | None) -> Listing:
     """Every sample of the data set, in its splits. `classes` serve YOLO labels that come without names."""
-    path = settings.data_path.expanduser().absolute()
+    path = Path(settings.data_path).expanduser().absolute()
     if not path.exists():
         raise UserError(f"{path} does not exist; --data-path is the folder of the data set.")
     roots = [_root_of_file(path)] if path.is_file() else _roots(path, settings.year)

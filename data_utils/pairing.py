@@ -41,7 +41,8 @@ def pair(tree: Tree, sources: Sequence[str], stated: Mapping[str, str]) -> list[
     for sample in samples:
         if sample.image and claims[sample.image] > 1:
             sample.error = f"is one of {claims[sample.image]} annotation files for {sample.image}; keep one"
-    return samples + unlabelled(tree, samples)
+    # An image that a file may belong to is not without labels, and must never pass for background.
+    return samples + [sample for sample in unlabelled(tree, samples) if sample.image not in taken]
 
 
 def unlabelled(tree: Tree, samples: Sequence[Sample]) -> list[Sample]:

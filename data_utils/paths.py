@@ -25,14 +25,14 @@ def name_of(path: str) -> str:
 
 
 def suffix_of(path: str) -> str:
-    _, dot, suffix = name_of(path).rpartition(".")
-    return (dot + suffix).lower() if dot else ""
+    dot = path.rfind(".")
+    return path[dot:].lower() if dot > path.rfind("/") else ""
 
 
 def without_suffix(path: str) -> str:
     """Only an image's or an annotation's suffix goes: other dots, as in "a_jpg.rf.0a1b", are part of the name."""
-    suffix = suffix_of(path)
-    return path[: -len(suffix)] if suffix in _KNOWN_SUFFIXES else path
+    dot = path.rfind(".")
+    return path[:dot] if path[dot:].lower() in _KNOWN_SUFFIXES else path
 
 
 def stem_of(path: str) -> str:
@@ -75,6 +75,8 @@ class PathIndex:
 
     def find(self, written: str) -> list[str]:
         """The files that share the longest ending with `written`. Its case and suffix only break ties."""
+        if len(only := self._endings(1).get(written.lower(), [])) == 1:  # a bare stem, as nearly all lists have
+            return only
         parts = parts_of(written)
         found: list[str] = []
         for depth in range(1, len(parts) + 1):

@@ -41,12 +41,11 @@ def repair(
             x1, y1, x2, y2 = _turn((x1, y1, x2, y2), image)
         if min(x1, y1, width - x2, height - y2) < -ROUNDING:
             faults.append(Kind.CLIPPED)
-        # Rounded, so that a box is the same number whichever format it came through.
-        x1, y1, x2, y2 = (round(v, 6) for v in (max(0, x1), max(0, y1), min(width, x2), min(height, y2)))
+        x1, y1, x2, y2 = map(_rounded, (max(0, x1), max(0, y1), min(width, x2), min(height, y2)))
         if min(x2 - x1, y2 - y1) < SMALLEST_SIDE:
             faults = [Kind.EMPTY]
         else:
-            rows.append((x1, y1, x2, y2, labels[name], area or round((x2 - x1) * (y2 - y1), 6), difficult, crowd))
+            rows.append((x1, y1, x2, y2, labels[name], area or _rounded((x2 - x1) * (y2 - y1)), difficult, crowd))
         for fault in faults:
             done[fault].append(f"{name} ({', '.join(f'{value:g}' for value in box)})")
     return rows, done
@@ -56,6 +55,11 @@ def looks_like_fractions(sample: Sample) -> bool:
     """Whether every box lies within the first pixel: YOLO's numbers, copied into a format that counts pixels."""
     values = [value for raw in sample.objects or () for value in raw[1] or ()]
     return bool(values) and max(values) < 2 and any(0 < value < 1 for value in values)
+
+
+def _rounded(value: float) -> float:
+    """To a millionth, so that a box is the same number whichever format it came through."""
+    return round(value, 6) if value % 1 else value  # round is slow, and most values are whole
 
 
 def _turn(box: Sequence[float], image: ImageFacts) -> tuple[float, float, float, float]:

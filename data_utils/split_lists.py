@@ -145,4 +145,4 @@ def _from_folders(samples: Sequence[Sample]) -> dict[str, list[Sample]]:
 
 
 def _renamed(sample: Sample) -> bool:
-    return stem_of(sample.image or "").casefold() != stem_of(sample.file).casefold()
+    return fold(stem_of(sample.image or "")) != fold(stem_of(sample.file))

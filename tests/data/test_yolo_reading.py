@@ -99,3 +99,10 @@ def test_bad_data_yaml(tmp_path, text):
     labelled(tmp_path, "a")
     put(tmp_path / "data.yaml", text)
     assert "data.yaml" in refusal(tmp_path)
+
+
+def test_images_of_a_skipped_file_are_not_background(tmp_path):
+    labelled(tmp_path, "a", "b")
+    photo(tmp_path / "b.png")
+    put(tmp_path / "classes.txt", "dog\ncat\u200b")
+    assert read(tmp_path, skip_bad_files=True) == {"all": {"a": [CAT]}}
