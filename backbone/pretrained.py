@@ -27,13 +27,19 @@ def placed_file(name: str) -> Path | None:
     )
 
 
+def hub_file(repository: str) -> str:
+    """The path of a Hugging Face model's weights. Once they are downloaded, no network is needed."""
+    path = try_to_load_from_cache(repository, "model.safetensors")
+    if isinstance(path, str):
+        return path
+    if not constants.HF_HUB_OFFLINE:
+        _check_reachable(constants.ENDPOINT)
+    return hf_hub_download(repository, "model.safetensors")
+
+
 def from_hub(repository: str) -> dict[str, Tensor]:
     """An ImageNet classifier from Hugging Face, under the key names of our backbones."""
-    path = try_to_load_from_cache(repository, "model.safetensors")
-    if not isinstance(path, str):
-        _check_reachable(constants.ENDPOINT)
-        path = hf_hub_download(repository, "model.safetensors")
-    state = load_file(path)
+    state = load_file(hub_file(repository))
     return {_mobilenet_key(key): value for key, value in state.items()} if repository == MOBILENET_V2 else state
 
 

@@ -8,6 +8,8 @@ from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from backbone.pretrained import hub_file
+
 STRIDES = (4, 8, 16, 32)
 # Transformers are built for one input size unless told otherwise, each family in its own words.
 ANY_SIZE = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
@@ -42,10 +44,12 @@ def _feature_extractor(name: str, pretrained: bool) -> Any:
     if not timm.is_model(name):
         raise ValueError(f"timm has no model called {name}; timm.list_models() lists them")
     config = timm.get_pretrained_cfg(name)
+    source = {}
+    if pretrained and config and config.hf_hub_id and not config.hf_hub_filename:
+        source = {"file": hub_file(config.hf_hub_id)}  # fails quickly where there is no network
     for options in ANY_SIZE if config and config.fixed_input_size else ({},):
         try:
-            network = timm.create_model(name, features_only=True, pretrained=pretrained, **options)
+            return timm.create_model(name, pretrained, pretrained_cfg_overlay=source, features_only=True, **options)
         except TypeError:  # another family's words
             continue
-        return network
     raise ValueError(f"timm's {name} takes images of one size only, and a detector needs any size")

@@ -10,7 +10,7 @@ def import_extra(module: str, extra: str) -> Any:
     """Import `module`, or say which extra brings it."""
     try:
         return importlib.import_module(module)
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         raise UserError(
-            f'This needs the package {error.name}. In the project\'s folder, run: pip install ".[{extra}]"'
+            f'This needs the {extra} extra. In the project\'s folder, run: pip install ".[{extra}]"'
         ) from error

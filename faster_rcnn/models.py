@@ -7,9 +7,9 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from backbone import BackboneWithFPN, MobileNetV2, mobilenet_v2_fpn_backbone, resnet50_fpn_backbone
+from data_utils.errors import UserError
 from faster_rcnn.extras import import_extra
 from faster_rcnn.presets import TIMM, ModelSettings, preset
-from data_utils.errors import UserError
 from network_files import AnchorsGenerator, ConvFCHead, FasterRCNN, FastRCNNPredictor, RoIPooler, RPNHead, TwoMLPHead
 
 ASPECT_RATIOS = (0.5, 1.0, 2.0)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import batched_nms
 
 from network_files.boxes import BoxCoder, PaddedBoxes, Targets, clip, sides, take
+from network_files.fast.nms import best_survivors
 from network_files.image_list import ImageList
 from network_files.losses import class_loss, delta_loss
 from network_files.matching import Matcher
@@ -103,5 +103,5 @@ class RoIHeads(nn.Module):
 
     def suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """One image's best detections, without those that repeat a better one of their class."""
-        kept = batched_nms(boxes, scores, labels, self.nms_thresh)[: self.detections_per_img]
+        kept = best_survivors(boxes, scores, labels, self.nms_thresh, self.detections_per_img)
         return {"boxes": boxes[kept], "labels": labels[kept], "scores": scores[kept]}

@@ -15,6 +15,7 @@ from backbone.fast.conv import conv_norm
 from backbone.layers import conv_block, initialise_convs
 from backbone.weights import accept_old_keys
 from network_files.boxes import BoxCoder, PaddedBoxes, Targets, clip, sides, take
+from network_files.fast.nms import best_survivors
 from network_files.fast.rpn_patches import patches_pay, predict_at
 from network_files.image_list import ImageList
 from network_files.losses import delta_loss, objectness_loss
@@ -124,9 +125,11 @@ class RegionProposalNetwork(nn.Module):
         index = torch.zeros(len(boxes), top_n, dtype=torch.int64, device=boxes.device)
         valid = torch.zeros_like(index, dtype=torch.bool)
         for image in range(len(boxes)):
-            kept = batched_nms(boxes[image], scores[image], levels, self.nms_thresh)  # best first
-            if self.post_nms_top_n_per_level is not None:
-                kept = _first_of_each_level(kept, levels, self.post_nms_top_n_per_level)
+            if (self.post_nms_top_n_per_level or top_n) < top_n:
+                kept = batched_nms(boxes[image], scores[image], levels, self.nms_thresh)
+                kept = _first_of_each_level(kept, levels, self.post_nms_top_n_per_level or top_n)
+            else:
+                kept = best_survivors(boxes[image], scores[image], levels, self.nms_thresh, top_n)
             index[image, : len(kept)] = kept[:top_n]
             valid[image, : len(kept)] = True
         valid &= take(usable, index)

@@ -1,7 +1,5 @@
-
 import pytest
 import torch
-
 
 
 @pytest.fixture(scope="session", autouse=True)

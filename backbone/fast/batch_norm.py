@@ -30,15 +30,19 @@ class LiveBatchNorm(torch.autograd.Function):
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * len(table) / (len(table) - 1), norm.momentum)
         ctx.save_for_backward(x, weight, mean, inverse_std)
-        ctx.eps = norm.eps
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, inverse_std = ctx.saved_tensors
-        gradient = gradient.contiguous(memory_format=torch.channels_last)
-        gradients = torch.ops.aten.native_batch_norm_backward(
-            gradient, x, weight, None, None, mean, inverse_std, True, ctx.eps, ctx.needs_input_grad[:3]
-        )
-        return *gradients, None
+        table, gradient_table = rows(x), rows(gradient)
+        result = empty_map(*x.shape)
+        for_bias = gradient_table.sum(0)
+        for_weight = torch.sub(table, mean, out=rows(result)).mul_(gradient_table).sum(0) * inverse_std
+        # Each pixel also moved the mean and the variance: that part is a straight line in x, for each channel.
+        scale = weight * inverse_std
+        slope = -scale * inverse_std * for_weight / len(table)
+        offset = -scale * for_bias / len(table) - slope * mean
+        torch.addcmul(offset, table, slope, out=rows(result)).addcmul_(gradient_table, scale)
+        return result, for_weight, for_bias, None

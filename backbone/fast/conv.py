@@ -8,12 +8,14 @@ from torch.nn import functional as F
 from torchvision.ops import FrozenBatchNorm2d
 
 from backbone.fast.batch_norm import LiveBatchNorm
-from backbone.fast.pointwise import PointwiseConv
+from backbone.fast.direct import DirectConv
+from backbone.fast.linear import Linear
+from backbone.fast.memory import empty_map
 from backbone.fast.winograd import WinogradConv
 
 # Below these sizes, transforming the tiles and the kernel costs more than Winograd saves.
-WINOGRAD_MIN_CHANNELS = 64
-WINOGRAD_MIN_PIXELS = 1500
+WINOGRAD_MIN_CHANNELS = 128
+WINOGRAD_MIN_PIXELS_A_CHANNEL = 3
 
 
 def conv_norm(x: Tensor, conv: nn.Conv2d, norm: nn.Module | None = None) -> Tensor:
@@ -25,14 +27,21 @@ def conv_norm(x: Tensor, conv: nn.Conv2d, norm: nn.Module | None = None) -> Tens
     if norm is not None and _has_fixed_statistics(norm):
         return _conv2d(x, conv, *_folded(conv, norm))
     y = _conv2d(x, conv, conv.weight, conv.bias)
-    if _is_ordinary_batch_norm(norm) and _on_cpu_in_float32(y) and y.numel() > y.shape[1]:
+    if _is_ordinary_batch_norm(norm) and on_cpu_in_float32(y) and y.numel() > y.shape[1]:
         return LiveBatchNorm.apply(y, norm.weight, norm.bias, norm)
     return y if norm is None else norm(y)
 
 
+def linear(x: Tensor, layer: nn.Module) -> Tensor:
+    """Equals `layer(x)`."""
+    if type(layer) is nn.Linear and on_cpu_in_float32(x) and x.numel():
+        return Linear.apply(x, layer.weight, layer.bias)
+    return layer(x)
+
+
 def relu6_(x: Tensor) -> Tensor:
     """Equals `F.relu6(x, inplace=True)`, which copies its input whenever gradients are wanted."""
-    return _ReLU6.apply(x) if x.requires_grad and _runs_eagerly() else F.relu6(x, inplace=True)
+    return _ReLU6.apply(x) if x.requires_grad and on_cpu_in_float32(x) else F.relu6(x, inplace=True)
 
 
 def _has_fixed_statistics(norm: nn.Module) -> bool:
@@ -51,22 +60,22 @@ def _folded(conv: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor]:
     return conv.weight * scale.view(-1, 1, 1, 1), norm.bias - offset * scale
 
 
-def _runs_eagerly() -> bool:
-    """Compilers and exporters are given the plain operations, which they know best."""
-    return not (torch.jit.is_tracing() or torch.compiler.is_compiling())
-
-
-def _on_cpu_in_float32(x: Tensor) -> bool:
-    return _runs_eagerly() and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+def on_cpu_in_float32(x: Tensor) -> bool:
+    """Whether our CPU kernels apply. Compilers and exporters are given the plain operations, which they know best."""
+    eager = not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+    return eager and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def _conv2d(x: Tensor, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _on_cpu_in_float32(x) and x.numel() and (conv.groups, conv.stride, conv.dilation) == (1, (1, 1), (1, 1)):
-        if (conv.kernel_size, conv.padding) == ((1, 1), (0, 0)):
-            return PointwiseConv.apply(x, weight, bias)
-        large = min(weight.shape[:2]) >= WINOGRAD_MIN_CHANNELS and x.numel() >= WINOGRAD_MIN_PIXELS * x.shape[1]
-        if (conv.kernel_size, conv.padding) == ((3, 3), (1, 1)) and large:
+    if on_cpu_in_float32(x) and x.numel() and conv.groups == 1 and conv.dilation == (1, 1):
+        geometry, channels = (conv.kernel_size, conv.stride, conv.padding), x.shape[1]
+        if geometry == ((1, 1), (1, 1), (0, 0)):
+            return Linear.apply(x, weight, bias)
+        large = channels >= WINOGRAD_MIN_CHANNELS and x.numel() / channels >= WINOGRAD_MIN_PIXELS_A_CHANNEL * channels
+        if geometry == ((3, 3), (1, 1), (1, 1)) and large:
             return WinogradConv.apply(x, weight, bias)
+        if weight.requires_grad and channels > 3:
+            return DirectConv.apply(x, weight, bias, conv)
     return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
@@ -78,6 +87,8 @@ class _ReLU6(torch.autograd.Function):
         return x
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         # The output lies strictly between 0 and 6 exactly where the input did.
-        return torch.ops.aten.hardtanh_backward(gradient, ctx.saved_tensors[0], 0, 6)
+        (y,) = ctx.saved_tensors
+        return torch.ops.aten.hardtanh_backward.grad_input(gradient, y, 0, 6, grad_input=empty_map(*y.shape))

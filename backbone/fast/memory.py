@@ -1,19 +1,72 @@
-"""Feature maps as tables with a row a pixel, and cheap memory for them."""
+"""Feature maps as tables with a row a pixel, and recycled memory for them.
+
+On the CPU, torch hands a large tensor's memory back to the system when the tensor dies, and faulting fresh pages in
+for the next one can cost more than the convolution that fills them. So blocks are kept and used again, as torch does
+on a GPU.
+"""
+
+import math
+import threading
+import weakref
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+SMALL = 2**18  # values; the C library recycles blocks below this well enough
+SPARE = 1.3  # all blocks together, over the most that were ever in use at once
+
 
 def rows(feature_map: Tensor) -> Tensor:
-    """[N, C, H, W] -> [N * H * W, C]: a view if the map is channels-last, else a copy."""
-    return feature_map.permute(0, 2, 3, 1).reshape(-1, feature_map.shape[1]).contiguous()
+    """[N, C, ...] -> [N * ..., C]: a view if the map is channels-last, else a copy."""
+    return feature_map.movedim(1, -1).reshape(-1, feature_map.shape[1]).contiguous()
 
 
-def empty_map(count: int, channels: int, height: int, width: int) -> Tensor:
-    """Equals a channels-last float32 `torch.empty` on the CPU.
+@dataclass(eq=False)
+class _Block:
+    memory: np.ndarray
+    user: Callable[[], np.ndarray | None] = lambda: None  # the array behind a live tensor; None once that has died
 
-    A large block comes fresh from the system each time, and faulting its pages in can cost more than the convolution
-    that fills it. NumPy asks for huge pages, which makes that several times cheaper; torch does not.
-    """
-    return torch.from_numpy(np.empty((count, height, width, channels), np.float32).transpose(0, 3, 1, 2))
+
+class Recycler:
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []  # smallest first
+        self.most_in_use = 0
+        self._lock = threading.Lock()
+
+    def empty(self, count: int, channels: int, *size: int) -> Tensor:
+        """Equals a float32 `torch.empty` on the CPU, with the channels last in memory."""
+        values = count * channels * math.prod(size)
+        if values < SMALL:
+            layout = (0, *range(2, len(size) + 2), 1)
+            return torch.empty_permuted((count, channels, *size), layout, dtype=torch.float32, device="cpu")
+        with self._lock:
+            block = self._find(values)
+            array = block.memory[:values].reshape(count, *size, channels).transpose(0, -1, *range(1, len(size) + 1))
+            block.user = weakref.ref(array)
+        return torch.from_numpy(array)
+
+    def _find(self, values: int) -> _Block:
+        """The smallest idle block that is large enough; a new one if none is, or if a closer fit is affordable."""
+        place = bisect_left(self.blocks, values, key=lambda block: block.memory.size)
+        found = next((block for block in self.blocks[place:] if block.user() is None), None)
+        if found and found.memory.size <= SPARE * values:
+            return found
+        in_use = values + sum(array.size for block in self.blocks if (array := block.user()) is not None)
+        self.most_in_use = max(self.most_in_use, in_use)
+        excess = values + sum(block.memory.size for block in self.blocks) - SPARE * self.most_in_use
+        if found and excess > 0:
+            return found
+        new = _Block(torch.empty(values, dtype=torch.float32, device="cpu").numpy())
+        self.blocks.insert(place, new)
+        for block in reversed(self.blocks[:place]):
+            if excess > 0 and block.user() is None:
+                self.blocks.remove(block)
+                excess -= block.memory.size
+        return new
+
+
+empty_map = Recycler().empty

@@ -7,16 +7,20 @@ matrix products), and the result is turned into a 4x4 output tile. See Lavin and
 Shapes: T tiles, C input channels, K output channels.
 """
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
 from backbone.fast.memory import empty_map, rows
 
 POINTS = (0, 1, -1, 0.5, -2)  # and infinity; these round less than the usual 0, ±1, ±2
+AT_ONE = 7  # the product at the point (1, 1) is added to all 16 outputs alike, as a bias is
 CHUNK = 2**16  # tiles times channels in one go, so that the intermediate values stay in the cache
 
 
@@ -35,40 +39,45 @@ TO_OUTPUT = _in_two_dimensions(_evaluation(4).T)  # [16, 36]
 
 
 def _tiles(shape: torch.Size, margin: int) -> Tensor:
-    """[pixels a tile, T]: the rows of each 4x4 tile with a margin around it; -1 outside the map."""
+    """[T, pixels a tile]: the rows of each 4x4 tile with a margin around it; -1 outside the map."""
     count, _, height, width = shape
-    grid = torch.full((count, height + -height % 4 + 2 * margin, width + -width % 4 + 2 * margin), -1)
-    grid[:, margin : margin + height, margin : margin + width] = torch.arange(count * height * width).view(
-        count, height, width
-    )
+    grid = torch.arange(count * height * width).view(count, height, width)
+    grid = F.pad(grid, (margin, margin + -width % 4, margin, margin + -height % 4), value=-1)
     side = 4 + 2 * margin
-    return grid.unfold(1, side, 4).unfold(2, side, 4).reshape(-1, side * side).T
+    return grid.unfold(1, side, 4).unfold(2, side, 4).reshape(-1, side * side)
+
+
+def _chunks(x: Tensor, channels: int, needed: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
+    """The input tiles and the output tiles, a few at a time; only those that hold a `needed` row, if given."""
+    sources, targets = _tiles(x.shape, margin=1), _tiles(x.shape, margin=0)
+    if needed is not None:
+        chosen = torch.cat([needed, needed.new_zeros(1)])[sources].any(dim=1)  # the extra entry answers for row -1
+        sources, targets = sources[chosen], targets[chosen]
+    count = math.ceil(len(sources) * channels / CHUNK)
+    return zip(sources.chunk(count), targets.chunk(count), strict=True) if count else iter(())
 
 
 def _transformed(matrix: Tensor, table: Tensor, tiles: Tensor) -> Tensor:
     """[36, T, channels]: `matrix` applied to each of the tiles, with zeros outside the map."""
     index = tiles.flatten()
     pixels = table.index_select(0, index.clamp(min=0)).index_fill_(0, (index < 0).nonzero()[:, 0], 0)
-    return (matrix @ pixels.view(len(tiles), -1)).view(36, -1, table.shape[1])
+    return torch.bmm(matrix.expand(len(tiles), -1, -1), pixels.view(*tiles.shape, -1)).transpose(0, 1)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, nonzero: Tensor | None = None) -> Tensor:
-    """The convolution itself. Tiles with no pixel among the `nonzero` ones are known to give zero."""
+    """The convolution itself. Tiles with none of the `nonzero` rows are known to give zero."""
     out_channels, in_channels = weight.shape[:2]
     kernel = (FROM_KERNEL @ weight.reshape(-1, 9).T).view(36, out_channels, in_channels).mT
     output = empty_map(x.shape[0], out_channels, *x.shape[2:])
-    table, output_table = rows(x), rows(output)
-    sources, targets = _tiles(x.shape, margin=1), _tiles(x.shape, margin=0)
-    if nonzero is not None and not (needed := nonzero[sources].any(0)).all():
-        sources, targets = sources[:, needed], targets[:, needed]
+    if nonzero is not None:
         output.zero_()
-    step = max(1, CHUNK // max(in_channels, out_channels))
-    for start in range(0, sources.shape[1], step):
-        products = torch.bmm(_transformed(FROM_INPUT, table, sources[:, start : start + step]), kernel)  # [36, T, K]
-        pixels = (TO_OUTPUT @ products.view(36, -1)).view(-1, out_channels)
+    table, output_table = rows(x), rows(output)
+    for sources, targets in _chunks(x, max(in_channels, out_channels), nonzero):
+        products = torch.bmm(_transformed(FROM_INPUT, table, sources), kernel)  # [36, T, K]
         if bias is not None:
-            pixels += bias
-        index = targets[:, start : start + step].flatten()
+            products[AT_ONE] += bias
+        pixels = torch.bmm(TO_OUTPUT.expand(len(sources), -1, -1), products.transpose(0, 1)).view(-1, out_channels)
+        index = targets.flatten()
         if (index < 0).any():
             inside = (index >= 0).nonzero()[:, 0]
             index, pixels = index[inside], pixels.index_select(0, inside)
@@ -79,17 +88,9 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, nonzero: Tensor | 
 def _weight_gradient(x: Tensor, gradient: Tensor, nonzero: Tensor) -> Tensor:
     in_channels, out_channels = x.shape[1], gradient.shape[1]
     table, gradient_table = rows(x), rows(gradient)
-    sources, targets = _tiles(x.shape, margin=1), _tiles(x.shape, margin=0)
-    needed = nonzero[targets].any(0)
-    sources, targets = sources[:, needed], targets[:, needed]
     total = x.new_zeros(36, out_channels, in_channels)
-    step = max(1, CHUNK // max(in_channels, out_channels))
-    for start in range(0, sources.shape[1], step):
-        chunk = slice(start, start + step)
-        total.baddbmm_(
-            _transformed(TO_OUTPUT.T, gradient_table, targets[:, chunk]).mT,
-            _transformed(FROM_INPUT, table, sources[:, chunk]),
-        )
+    for sources, targets in _chunks(x, max(in_channels, out_channels), nonzero):
+        total.baddbmm_(_transformed(TO_OUTPUT.T, gradient_table, targets).mT, _transformed(FROM_INPUT, table, sources))
     return (total.view(36, -1).T @ FROM_KERNEL).view(out_channels, in_channels, 3, 3)
 
 
@@ -112,8 +113,7 @@ class WinogradConv(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         gradient = gradient.contiguous(memory_format=torch.channels_last)
         table = rows(gradient)
-        touched = (table.amax(1) != 0) | (table.amin(1) != 0)
-        nonzero = torch.cat([touched, touched.new_zeros(1)])  # the extra entry answers for row -1
+        nonzero = (table.amax(1) != 0) | (table.amin(1) != 0)
         return (
             _convolve(gradient, weight.flip(2, 3).transpose(0, 1), None, nonzero) if for_x else None,
             _weight_gradient(x, gradient, nonzero) if for_weight else None,

@@ -58,7 +58,9 @@ def their_fixed_sampler(labels):
 def test_losses_and_gradients(pair, rpn_sampling):
     ours, theirs = (model.train() for model in pair)
     ours.rpn.sampler = ours.roi_heads.sampler = BalancedSampler(10**6, 0.5)
-    theirs.rpn.fg_bg_sampler = theirs.roi_heads.fg_bg_sampler = detection._utils.BalancedPositiveNegativeSampler(10**6, 0.5)
+    theirs.rpn.fg_bg_sampler = theirs.roi_heads.fg_bg_sampler = detection._utils.BalancedPositiveNegativeSampler(
+        10**6, 0.5
+    )
     if rpn_sampling == "fixed":
         ours.rpn.sampler, theirs.rpn.fg_bg_sampler = our_fixed_sampler, their_fixed_sampler
     images = photos()

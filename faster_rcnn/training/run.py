@@ -1,0 +1,190 @@
+"""One training run, from its settings to its result."""
+
+import math
+import os
+import shlex
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from data_utils.errors import UserError
+from data_utils.reader import Dataset
+from faster_rcnn.commands.train import Settings
+from faster_rcnn.models import build_model
+from faster_rcnn.training.launching import launch
+from faster_rcnn.training.new_run import model_name, plan_new_run
+from faster_rcnn.training.plan import Plan, fingerprints
+from faster_rcnn.training.publishing import Publisher
+from faster_rcnn.training.resuming import checkpoint_path, plan_resumption
+from train_utils import run_folder
+from train_utils.checkpoint import load_checkpoint
+from train_utils.devices import default_workers, parse_devices
+from train_utils.distributed import Group, join, launched
+from train_utils.learner import Learner
+from train_utils.loop import Loop
+from train_utils.run_folder import BEST, LAST
+from train_utils.stop_signals import Stopped, stop_requests
+from train_utils.validator import Validator
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path
+    history: list[dict[str, float | None]]  # the rows of results.csv
+
+    @property
+    def best(self) -> Path:
+        return self.folder / BEST
+
+    @property
+    def last(self) -> Path:
+        return self.folder / LAST
+
+
+def train(settings: Settings, started: float) -> TrainResult:
+    devices = parse_devices(settings.device)
+    if len(devices) > 1 and not launched():
+        folder = _folder(settings)
+        launch(replace(settings, output_dir=folder), len(devices))
+        return TrainResult(folder, run_folder.read_results(folder))
+
+    with join(devices) as group, ExitStack() as held:
+        if settings.sync_bn and group.size > 1 and group.device.type != "cuda":
+            raise UserError("--sync-bn needs GPUs: PyTorch has no synchronised batch norm for the CPU.")
+        loaded: list[Dataset] = []
+
+        def prepare() -> Plan:
+            plan, data = _plan_and_claim(settings, group.size, held)
+            loaded.append(data)
+            return plan
+
+        plan = group.on_first(prepare)
+        data = loaded[0] if loaded else plan.load_data()
+        if not group.is_first and fingerprints(data) != plan.fingerprints:
+            raise UserError(f"Process {group.rank} finds other data in {plan.settings.data_path} than the first does.")
+        _run(plan, data, group, started)
+    return TrainResult(plan.folder, plan.state.history)
+
+
+def _folder(settings: Settings) -> Path:
+    """A run goes on in its own folder. From an earlier checkpoint it branches into a new one, so nothing is lost."""
+    if settings.output_dir:
+        return settings.output_dir
+    if settings.resume and _continues(settings, checkpoint_path(settings.resume).parent):
+        return checkpoint_path(settings.resume).parent
+    return run_folder.fresh_folder(run_folder.RUNS, "resumed" if settings.resume else model_name(settings))
+
+
+def _continues(settings: Settings, folder: Path) -> bool:
+    """Whether --resume names the state that `folder` is in."""
+    if settings.resume is None:
+        return False
+    path = checkpoint_path(settings.resume)
+    if path.parent.resolve() != folder.resolve() or not (folder / LAST).exists():
+        return False
+    return path.name == LAST or _step_of(path) == _step_of(folder / LAST)
+
+
+def _step_of(path: Path) -> int | None:
+    return load_checkpoint(path).get("progress", {}).get("step")
+
+
+def _plan_and_claim(settings: Settings, processes: int, held: ExitStack) -> tuple[Plan, Dataset]:
+    folder = _folder(settings)
+    continues = _continues(settings, folder)
+    if existed := folder.exists():  # before the slow work, and before reading a checkpoint that a live run may replace
+        held.enter_context(run_folder.claim(folder, continues))
+    if settings.resume:
+        plan, data = plan_resumption(settings, settings.resume, folder, processes)
+    else:
+        plan, data = plan_new_run(settings, folder, processes)
+    data.refuse_inside(folder)
+    if not existed:
+        held.enter_context(run_folder.claim(folder, continues))
+    if not continues:  # a new folder has no best.pth to beat
+        plan.state.best_ap, plan.state.evaluations_since_best = -1, 0
+    return plan, data
+
+
+def _run(plan: Plan, data: Dataset, group: Group, started: float) -> None:
+    settings = plan.settings
+    amp = settings.amp is not False
+    workers = default_workers(group.device) if settings.workers is None else settings.workers
+    model = build_model(plan.model, len(plan.classes) + 1)
+    model.load_state_dict(plan.weights["model"])
+    learner = Learner(model, plan.recipe, group, amp, bool(settings.compile))
+    if plan.resumed:
+        learner.load_state_dict(plan.weights)
+    group.say(_introduction(plan, data, group))
+    plan.weights.clear()
+
+    with stop_requests() as stop:
+        loop = Loop(
+            learner=learner,
+            validator=Validator(data.splits["val"], plan.classes, group, workers, amp),
+            images=data.splits["train"],
+            folder=plan.folder,
+            description=plan.description(),
+            state=plan.state,
+            publish=Publisher(plan, data, group),
+            stop=stop,
+            started=started,
+            workers=workers,
+            checkpoint_minutes=settings.checkpoint_minutes,
+        )
+        if loop.finished:
+            group.say("The run is already finished. A larger --epochs, --time-limit or --patience extends it.")
+            return
+        loop.save(LAST)  # from here on, there is always something to resume from
+        if group.is_first:
+            run_folder.write_config(plan.folder, plan.description() | {"skipped_files": data.skipped})
+        try:
+            loop.run()
+        except Stopped as stopped:
+            message = f"{stopped} To go on:\n  {_resume_command(plan, group)}"
+            raise Stopped(message if group.is_first else "") from None
+        except torch.OutOfMemoryError as error:
+            raise UserError(_memory_advice(plan, group)) from error
+    early = f"Stopped early: no better AP in {plan.recipe.patience} evaluations. " if loop.out_of_patience else ""
+    group.say(f"{early}Best AP {plan.state.best_ap:.3f}: {plan.folder / BEST}\nReport: {plan.folder / 'report.html'}")
+
+
+def _introduction(plan: Plan, data: Dataset, group: Group) -> str:
+    recipe, classes = plan.recipe, plan.classes
+    names = ", ".join(classes[:20]) + (", ..." if len(classes) > 20 else "")
+    length = f"{recipe.time_limit:g} minutes" if recipe.open_ended else f"{recipe.schedule.epochs} epochs"
+    start = f"resuming after step {plan.state.step}" if plan.resumed else f"from {plan.init}"
+    lines = [
+        f"Data:  {len(data.splits['train'])} training and {len(data.splits['val'])} validation images of {names}",
+        *(f"       {note}" for note in data.notes()),
+        f"Model: {plan.model.name}, {start}; shorter side {plan.model.min_size[-1]}, {plan.model.norm} batch norm",
+        f"Run:   {plan.folder}; {length}, batch {recipe.total_batch}, lr {recipe.lr:.3g}, "
+        + (f"on {group.device}" if group.size == 1 else f"on {group.size} {group.device.type} processes"),
+    ]
+    return "\n".join(lines)
+
+
+def _resume_command(plan: Plan, group: Group, *flags: str) -> str:
+    script, devices = Path(sys.argv[0]), plan.settings.device or ""
+    if plan.settings.script and script.stem == plan.settings.script:
+        program = [str(script)]
+    else:
+        program = ["-m", "faster_rcnn", "train"]
+    if "," in devices:
+        flags = ("--device", devices, *flags)
+    elif group.size > 1:
+        program = ["-m", "torch.distributed.run", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *program]
+    return shlex.join([sys.executable, *program, "--resume", str(plan.folder / LAST), *flags])
+
+
+def _memory_advice(plan: Plan, group: Group) -> str:
+    recipe = plan.recipe
+    if recipe.batch_size == 1:
+        return f"The GPU ran out of memory at one image a pass. Start again with a --min-size below {plan.model.min_size[-1]}."
+    smaller = max(size for size in range(1, recipe.batch_size // 2 + 1) if recipe.batch_size % size == 0)
+    passes = math.ceil(recipe.total_batch / (smaller * group.size))
+    command = _resume_command(plan, group, "--batch-size", str(smaller), "--accumulate", str(passes))
+    return f"The GPU ran out of memory. This keeps the total batch of {recipe.total_batch} and needs less:\n  {command}"

@@ -1,0 +1,104 @@
+"""The processes of one job, as torchrun started them. A lone process is a group of one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from data_utils.errors import UserError
+from train_utils.devices import available
+
+T = TypeVar("T")
+PATIENCE = timedelta(hours=1)  # the others wait this long while the first scans the data or downloads
+
+
+@dataclass(frozen=True)
+class Group:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def say(self, text: str) -> None:
+        if self.is_first:
+            print(text, flush=True)
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in the order of their ranks."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do `work` in the first process alone. All get its result, or its UserError."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_first:
+            try:
+                outcome[0] = work()
+            except UserError as error:
+                outcome[1] = str(error)
+        dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise UserError(outcome[1] if self.is_first else "Stopping, because the first process did.")
+        return outcome[0]
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Give all processes the first one's batch-norm statistics."""
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)
+
+
+def launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+@contextmanager
+def join(devices: list[torch.device]) -> Iterator[Group]:
+    """This process's place in the job: NCCL on GPUs, gloo on CPUs."""
+    processes = int(os.environ["WORLD_SIZE"]) if launched() else 1
+    device = devices[0]
+    if processes > 1:
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        if device == torch.device("cuda"):
+            device = available(torch.device("cuda", local_rank))
+        elif local_rank < len(devices):
+            device = devices[local_rank]
+        elif device.type == "cuda":
+            raise UserError(f"--device names {len(devices)} GPUs, but more processes were started on this machine.")
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)
+        torch.cuda.set_device(device)
+    if processes == 1:
+        yield Group(device)
+        return
+
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    rank = dist.get_rank()
+    try:
+        yield Group(device, rank, processes)
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            raise UserError(
+                f"Process {rank} lost contact with another process of the job, which has probably died. "
+                f"Training can go on from its last checkpoint with --resume.\n  {str(error).splitlines()[0]}"
+            ) from error
+        raise
+    dist.destroy_process_group()

@@ -1,0 +1,80 @@
+"""The folder that a run writes to, which belongs to that run alone."""
+
+import csv
+import io
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from data_utils.atomic import atomic_write
+from data_utils.errors import UserError
+
+RUNS = Path("save_weights")
+LAST, BEST = "last.pth", "best.pth"
+RUN_FILES = (LAST, BEST, "config.json", "results.csv", "report.html")
+SECONDS_FOR_WORKERS_TO_END = 8  # the loader workers of a killed run hold its lock until they notice
+
+
+def fresh_folder(parent: Path, name: str) -> Path:
+    """A path `parent/name-<time>` that does not exist yet."""
+    stem = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    paths = (parent / (stem if attempt == 1 else f"{stem}-{attempt}") for attempt in count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def newest_weights() -> Path:
+    """The most recently written best.pth of the runs under the working directory."""
+    found = [*RUNS.glob(f"*/{BEST}"), *RUNS.glob(BEST)]
+    if not found:
+        raise UserError(f"There is no run with a {BEST} in {RUNS.resolve()}. Train first, or give --weights-path.")
+    newest = max(found, key=lambda path: path.stat().st_mtime_ns)
+    print(f"No --weights-path: using the newest run's {newest}")
+    return newest
+
+
+@contextmanager
+def claim(folder: Path, resuming: bool) -> Iterator[None]:
+    """Keep other runs out of `folder`. The system frees the lock when this process ends, in whatever way."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=SECONDS_FOR_WORKERS_TO_END if resuming else 0)
+    except Timeout as error:
+        raise UserError(f"{folder} is in use by a run that is still going. Choose another --output-dir.") from error
+    try:
+        if not resuming and (taken := [name for name in RUN_FILES if (folder / name).exists()]):
+            raise UserError(
+                f"{folder} already holds a run ({', '.join(taken)}). "
+                f"Choose another --output-dir, or continue that run with --resume {folder}"
+            )
+        for leftover in folder.glob(".*.partial"):  # of a save that was killed
+            leftover.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    with atomic_write(folder / "config.json") as file:
+        file.write(json.dumps(config, indent=2, ensure_ascii=False).encode(errors="backslashreplace"))
+
+
+def write_results(folder: Path, history: Sequence[Mapping[str, float | None]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(history[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: "" if value is None else f"{value:.6g}" for key, value in row.items()} for row in history)
+    with atomic_write(folder / "results.csv") as file:
+        file.write(text.getvalue().encode())
+
+
+def read_results(folder: Path) -> list[dict[str, float | None]]:
+    with (folder / "results.csv").open(newline="") as file:
+        return [{key: float(value) if value else None for key, value in row.items()} for row in csv.DictReader(file)]
