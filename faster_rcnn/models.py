@@ -46,6 +46,7 @@ def build_model(settings: ModelSettings, num_classes: int) -> FasterRCNN:
         box_roi_pool=RoIPooler(["0", "1", "2", "3"], CROP_SIDE, mode=settings.roi_pool),
         box_predictor=FastRCNNPredictor(settings.head_width, num_classes),
         box_batch_size_per_image=settings.rois,
+        box_score_thresh=settings.min_score,
         box_detections_per_img=settings.max_detections,
         **parts,
     )

@@ -26,7 +26,17 @@ class ModelSettings:
     rois: int = 512  # an image, sampled for the loss
     roi_pool: RoIPool = "align"
     head_width: int = 1024
+    min_score: float = 0.05
     max_detections: int = 100
+
+    def changed(self, **changes: Any) -> "ModelSettings":
+        """With those of `changes` that are not None."""
+        changes = {key: value for key, value in changes.items() if value is not None}
+        if sizes := changes.get("min_size"):
+            changes["min_size"] = sizes = (sizes,) if isinstance(sizes, int) else tuple(sizes)
+            # The longer side keeps its room, or its limit would quietly undo a larger min_size.
+            changes.setdefault("max_size", max(self.max_size, round(self.max_size * max(sizes) / max(self.min_size))))
+        return replace(self, **changes)
 
 
 PRESETS = {
@@ -55,7 +65,4 @@ def preset(name: str, **changes: Any) -> ModelSettings:
     """The named model's settings, with those of `changes` that are not None."""
     if name not in PRESETS and not name.startswith(TIMM):
         raise UserError(f"There is no model called {name}. Choose one of {', '.join(PRESETS)}, or timm:NAME.")
-    if isinstance(changes.get("min_size"), int):
-        changes["min_size"] = (changes["min_size"],)
-    given = {key: value for key, value in changes.items() if value is not None}
-    return replace(PRESETS.get(name) or ModelSettings(name), **given)
+    return (PRESETS.get(name) or ModelSettings(name)).changed(**changes)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class SavedModel:
     settings: ModelSettings
     classes: tuple[str, ...] | None  # None if neither the file nor the user names them
     score_threshold: float | None = None
-    checkpoint: Mapping[str, Any] | None = None  # all of the file, if it is one of ours
+    run: Mapping[str, Any] = field(default_factory=dict)  # of one of ours: the "settings" and "split" that it had
 
     @property
     def num_classes(self) -> int:
@@ -82,7 +82,8 @@ def model_in(
         settings = from_plain(ModelSettings, content["model_settings"])
         if model not in (None, settings.name):
             raise UserError(f"{source} holds a {settings.name}, not a {model}. Leave --model out.")
-        return SavedModel(source, state, settings, tuple(content["classes"]), content["score_threshold"], content)
+        run = {key: content[key] for key in ("settings", "split")}
+        return SavedModel(source, state, settings, tuple(content["classes"]), content["score_threshold"], run)
 
     count = len(state[CLASS_WEIGHT]) - 1
     if classes is not None and len(classes) != count:

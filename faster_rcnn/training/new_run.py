@@ -67,12 +67,7 @@ def _model_settings(
     settings: Settings, name: str, weights: InitialWeights, recipe: Recipe, data: Dataset
 ) -> ModelSettings:
     model = weights.detector.settings if weights.detector else preset(name)
-    if settings.min_size:
-        # The longer side keeps its room, or the limit would quietly undo a larger --min-size.
-        max_size = max(model.max_size, round(max(settings.min_size) * model.max_size / max(model.min_size)))
-        model = replace(model, min_size=settings.min_size, max_size=max_size)
-    if settings.max_size:
-        model = replace(model, max_size=settings.max_size)
+    model = model.changed(min_size=settings.min_size, max_size=settings.max_size, roi_pool=settings.roi_pool)
     if is_tuned(settings) and not weights.detector:  # a detector's weights belong with its own anchors
         model = fit_to_data(model, data.splits["train"], keep_size=bool(settings.min_size or settings.max_size))
     norm = _norm(settings, name, weights, recipe)
@@ -80,7 +75,6 @@ def _model_settings(
         model,
         norm=norm,
         norm_eps=model.norm_eps if norm == "frozen" else model.norm_eps or ModelSettings.norm_eps,
-        roi_pool=settings.roi_pool or model.roi_pool,
         max_detections=max(detection_cap(images, settings.max_detections) for images in data.splits.values()),
     )
 

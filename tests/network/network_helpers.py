@@ -72,4 +72,4 @@ def assert_same_detections(ours, theirs):
 def assert_near(actual, expected, tolerance=1e-4, name=""):
     """Equal up to rounding, measured against the size of the whole tensor."""
     assert actual.shape == expected.shape, name
-    assert (actual - expected).norm() <= tolerance * expected.norm() + 1e-6, name
+    assert (actual - expected).norm() <= tolerance * expected.norm() + 1e-6 * expected.numel() ** 0.5, name

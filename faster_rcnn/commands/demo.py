@@ -1,0 +1,63 @@
+"""`demo`: the whole way from data to predictions, with nothing to download."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from data_utils.dataset import load_dataset
+from data_utils.errors import UserError
+from data_utils.settings import DataSettings
+from data_utils.synthetic import write_demo_data
+from faster_rcnn.commands import predict, train, validate
+from faster_rcnn.options import require_at_least
+from train_utils.run_folder import fresh_folder
+
+SIDE = 128
+SHOWN = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Generate a small VOC data set, then train on it from random weights, validate, and draw predictions."""
+
+    output_dir: Annotated[Path | None, "a new folder; unset: demo_output/demo-<time>"] = None
+    time_limit: Annotated[float, "minutes of training"] = 3
+    device: Annotated[str | None, "cpu or cuda; unset: CUDA if present"] = None
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 0, "time_limit", exclusive=True)
+
+
+def run(settings: Settings) -> None:
+    folder = settings.output_dir or fresh_folder(Path("demo_output"), "demo")
+    data = folder / "data"
+    if taken := [name for name in ("data", "run", "validation", "predictions") if (folder / name).exists()]:
+        raise UserError(f"{folder / taken[0]} exists already. Choose another --output-dir.")
+    print(f"1/4 Drawing a data set in {data}")
+    write_demo_data(data, train=1000, val=60, size=SIDE)
+
+    print("2/4 Training")
+    trained = train.run(
+        train.Settings(
+            data_path=data,
+            output_dir=folder / "run",
+            init="none",
+            min_size=(SIDE,),
+            time_limit=settings.time_limit,
+            device=settings.device,
+        )
+    )
+    print("3/4 Validating")
+    scores = validate.run(
+        validate.Settings(weights_path=trained.best, output_dir=folder / "validation", device=settings.device)
+    )
+    print("4/4 Predicting")
+    unseen = load_dataset(DataSettings(data_path=data), ["val"]).splits["val"][:SHOWN]
+    photos = tuple(image.path for image in unseen)
+    predict.run(
+        predict.Settings(
+            source=photos, weights_path=trained.best, output_dir=folder / "predictions", device=settings.device
+        )
+    )
+    print(f"\nDone: AP50 {scores.coco['AP50']:.2f}.")
+    print(f"Pictures with boxes: {folder / 'predictions'}\nThe report:          {folder / 'run' / 'report.html'}")

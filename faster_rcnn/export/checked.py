@@ -1,0 +1,62 @@
+"""Exporting, and making sure that the file finds what the model finds."""
+
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from data_utils.errors import UserError
+from data_utils.records import Detections
+from faster_rcnn.export.formats import to_onnx, to_torchscript
+from faster_rcnn.inference.engines import TorchEngine
+from faster_rcnn.options import to_plain
+
+TRACED_SIZE = (400, 300)
+CHECKED_SIZES = ((333, 517), (700, 250), (97, 131))
+BOX_TOLERANCE, SCORE_TOLERANCE = 0.5, 2e-3
+SHARE_THAT_MUST_AGREE = 0.9  # rounding can tip an overlap over the threshold of NMS
+
+
+def export(engine: TorchEngine, kind: Literal["onnx", "torchscript"]) -> tuple[bytes, int]:
+    """The file's content, and how many detections it was compared on."""
+    content, compared = _traced_and_checked(engine, kind, lowest_score=1)
+    if compared == 0:  # agreeing on nothing proves little: check the same graph without its threshold too
+        compared = _traced_and_checked(engine, kind, lowest_score=0)[1]
+    return content, compared
+
+
+def _traced_and_checked(engine: TorchEngine, kind: str, lowest_score: float) -> tuple[bytes, int]:
+    pictures = [_scene(size) for size in CHECKED_SIZES]
+    expected = engine(pictures, lowest_score)  # which also sets the threshold that is traced
+    facts = {
+        "classes": list(engine.classes),
+        "score_threshold": engine.score_threshold,
+        "model_settings": to_plain(engine.settings),
+    }
+    content, run = (to_onnx if kind == "onnx" else to_torchscript)(engine.model, np.asarray(_scene(TRACED_SIZE)), facts)
+    for picture, wanted in zip(pictures, expected, strict=True):
+        if not agree(run(np.asarray(picture)), wanted):
+            raise UserError(
+                f"The {kind} graph does not give the model's detections on a {picture.width}x{picture.height} image, "
+                f"so nothing was written. {engine.settings.name} may hold a layer that is traced for one size only."
+            )
+    return content, sum(len(wanted.scores) for wanted in expected)
+
+
+def agree(found: Detections, wanted: Detections) -> bool:
+    common = min(len(found.scores), len(wanted.scores))
+    if common < SHARE_THAT_MUST_AGREE * max(len(found.scores), len(wanted.scores)) - 1:
+        return False
+    same_score = np.abs(wanted.scores[:, None] - found.scores) <= SCORE_TOLERANCE
+    same_box = np.abs(wanted.boxes[:, None] - found.boxes).max(axis=2, initial=0) <= BOX_TOLERANCE
+    matched = (same_score & same_box & (wanted.labels[:, None] == found.labels)).any(axis=1)
+    # Among equal scores, as an untrained model gives them, each runtime is free to keep other boxes.
+    tied = (np.abs(wanted.scores[:, None] - wanted.scores) < 1e-6).sum(axis=1) > 1
+    return bool((matched | (tied & same_score.any(axis=1))).sum() >= SHARE_THAT_MUST_AGREE * common)
+
+
+def _scene(size: tuple[int, int]) -> Image.Image:
+    """Blobs of colour at two scales."""
+    random = np.random.default_rng(size)
+    coarse, fine = (Image.fromarray(random.integers(0, 256, (n, n, 3), np.uint8)).resize(size) for n in (7, 40))
+    return Image.blend(coarse, fine, 0.3)

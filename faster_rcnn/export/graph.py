@@ -1,0 +1,102 @@
+"""The whole detector for one image, in a form that tracing can follow for any size.
+
+The model's own `forward` takes sizes and counts as Python numbers, which a trace would fix at the example's. Here they
+stay tensors. The layers, the anchors and the box arithmetic are the model's own.
+"""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision import ops
+
+from network_files import FasterRCNN, ImageList, RoIPooler
+from network_files.boxes import clip, sides
+from network_files.roi_head import MIN_DETECTION_SIDE
+from network_files.rpn_function import MIN_PROPOSAL_SIDE
+
+
+class SingleImageDetector(nn.Module):
+    """[H, W, 3] uint8 RGB -> [D, 4] boxes in its pixels, [D] scores and [D] labels."""
+
+    def __init__(self, model: FasterRCNN) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        original = _tensor(image.shape[1], image.shape[0]).double()  # width, height
+        batch, size = self._transform(image, original)
+        limits = size.float().repeat(2)
+        features = self.model.features(batch)
+        proposals = self._propose(batch, list(features.values()), limits)
+        boxes, scores, labels = self._detect(batch, features, proposals, limits)
+        return boxes * (original / size).float().repeat(2), scores, labels
+
+    def _transform(self, image: Tensor, original: Tensor) -> tuple[Tensor, Tensor]:
+        transform = self.model.transform
+        bounds = torch.tensor([transform.min_size[-1], transform.max_size], dtype=torch.float64)
+        scale = (bounds / torch.stack([original.min(), original.max()])).min()
+        size = (original * scale).long().clamp(min=1)
+        pixels = F.interpolate(image.permute(2, 0, 1)[None].float() / 255, [size[1], size[0]], mode="bilinear")
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (transform.image_mean, transform.image_std))
+        padding = (size + transform.size_divisible - 1) // transform.size_divisible * transform.size_divisible - size
+        return F.pad((pixels - mean) / std, [0, padding[0], 0, padding[1]]), size  # type: ignore[list-item]
+
+    def _propose(self, batch: Tensor, maps: list[Tensor], limits: Tensor) -> Tensor:
+        rpn = self.model.rpn
+        anchors = rpn.anchor_generator(ImageList(batch, [(0, 0)]), maps)[0]
+        all_boxes, all_scores, start = [], [], 0
+        for logits, deltas in zip(*rpn.predict(maps), strict=True):
+            best = _top(logits[0], rpn.pre_nms_top_n["testing"])
+            boxes = clip(rpn.box_coder.decode(deltas[0][best], anchors[start + best]), limits)
+            scores = logits[0][best].sigmoid()
+            usable = ((sides(boxes).min(dim=1).values >= MIN_PROPOSAL_SIDE) & (scores >= rpn.score_thresh)).nonzero()[
+                :, 0
+            ]
+            kept = usable[ops.nms(boxes[usable], scores[usable], rpn.nms_thresh)][: rpn.post_nms_top_n_per_level]
+            all_boxes.append(boxes[kept])
+            all_scores.append(scores[kept])
+            start = start + logits.shape[1]
+        return torch.cat(all_boxes)[_top(torch.cat(all_scores), rpn.post_nms_top_n["testing"])]
+
+    def _detect(
+        self, batch: Tensor, features: Mapping[str, Tensor], proposals: Tensor, limits: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        heads = self.model.roi_heads
+        pooler = cast(RoIPooler, heads.box_roi_pool)
+        maps = pooler.maps(features)
+        scales = pooler.scales(maps, batch.shape[2])
+        level = pooler.levels(proposals, scales)
+        # Each level gets one empty RoI more, so that no tensor is ever empty. Its box is dropped for its size.
+        by_level = [torch.cat([proposals[(level == k).nonzero()[:, 0]], torch.zeros(1, 4)]) for k in range(len(maps))]
+        crops = torch.cat([_crop(pooler, *arguments) for arguments in zip(maps, by_level, scales, strict=True)])
+        logits, deltas = heads.box_predictor(heads.box_head(crops))
+
+        boxes = heads.box_coder.decode(deltas.reshape(deltas.shape[0], -1, 4)[:, 1:], torch.cat(by_level)[:, None])
+        boxes, scores = clip(boxes, limits).reshape(-1, 4), logits.softmax(dim=1)[:, 1:].reshape(-1)
+        kept = ((scores > heads.score_thresh) & (sides(boxes).min(dim=1).values >= MIN_DETECTION_SIDE)).nonzero()[:, 0]
+        boxes, scores, labels = boxes[kept], scores[kept], kept % (logits.shape[1] - 1) + 1
+        apart = labels.float()[:, None] * (limits.max() + 1)  # boxes of different classes then never overlap
+        kept = ops.nms(boxes + apart, scores, heads.nms_thresh)[: heads.detections_per_img]
+        return boxes[kept], scores[kept], labels[kept]
+
+
+def _tensor(*sizes: Any) -> Tensor:
+    """While tracing, the entries of a shape are tensors."""
+    return torch.stack(sizes)
+
+
+def _top(values: Tensor, count: int) -> Tensor:
+    return values.topk(cast(int, _tensor(values.shape[0], torch.tensor(count)).min())).indices
+
+
+def _crop(pooler: RoIPooler, feature_map: Tensor, boxes: Tensor, scale: float) -> Tensor:
+    rois = torch.cat([torch.zeros_like(boxes[:, :1]), boxes], dim=1)
+    size, samples = pooler.output_size, pooler.sampling_ratio
+    if pooler.mode == "pool":
+        return ops.roi_pool(feature_map, rois, size, scale)
+    if pooler.mode == "align-max":  # a finer grid with one sample a bin has the very same samples
+        return F.max_pool2d(ops.roi_align(feature_map, rois, (size[0] * samples, size[1] * samples), scale, 1), samples)
+    return ops.roi_align(feature_map, rois, size, scale, samples)

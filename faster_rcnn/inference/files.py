@@ -1,0 +1,56 @@
+"""Which files `predict` reads, where their results go, and reading ahead of the model."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+from pathlib import Path
+from typing import TypeVar
+
+from data_utils.errors import UserError
+from data_utils.files import walk
+from data_utils.images import IMAGE_SUFFIXES
+from faster_rcnn.inference.video import VIDEO_SUFFIXES
+
+T = TypeVar("T")
+
+
+def find_inputs(sources: Sequence[Path], output_dir: Path, earlier_results: Path) -> dict[Path, Path]:
+    """Each file, and the name of its result: below a folder, its path from there. Results are not inputs again."""
+    inputs: dict[Path, Path] = {}
+    for source in sources:
+        if not source.is_dir():
+            inputs.setdefault(source, Path(source.name))
+            continue
+        inside = [f.resolve() for f in (output_dir, earlier_results) if source.resolve() in f.resolve().parents]
+        names = [
+            Path(name)
+            for name in sorted(walk(source))
+            if Path(name).suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES
+            and not any((source.resolve() / name).is_relative_to(folder) for folder in inside)
+        ]
+        if not names:
+            raise UserError(f"{source} holds no image or video.")
+        inputs |= {source / name: name for name in names}
+    return inputs
+
+
+def unused(path: Path) -> Path:
+    """`path`, or with -2, -3, ... if there is such a file: neither an input nor an earlier result is overwritten."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    paths = (path if number == 1 else path.with_stem(f"{path.stem}-{number}") for number in count(1))
+    return next(candidate for candidate in paths if not os.path.lexists(candidate))
+
+
+def chunks_ahead(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """`items` in lists of `size`, the next of which a thread is already fetching."""
+    iterator = iter(items)
+
+    def fetch() -> list[T]:
+        return list(islice(iterator, size))
+
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(fetch)
+        while chunk := coming.result():
+            coming = thread.submit(fetch)
+            yield chunk

@@ -1,0 +1,77 @@
+"""Small objects in a very large image: detect in overlapping tiles, and join what two tiles both saw."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+import numpy as np
+import torch
+from PIL import Image
+
+from data_utils.errors import UserError
+from data_utils.records import Detections
+from network_files.boxes import pairwise_iou
+
+OVERLAP = 0.25  # of a tile's side, at least: an object up to this size is whole in some tile
+EDGE = 0.01  # of a tile's side: a box this close to a seam is taken to be cut by it
+SAME_OBJECT_IOU = 0.5
+MIN_TILE = 32
+
+
+def tile_starts(length: int, size: int) -> list[int]:
+    count = math.ceil(max(0, length - size) / (size * (1 - OVERLAP))) + 1
+    return np.linspace(0, max(0, length - size), count).round().astype(int).tolist()
+
+
+def detect_in_tiles(
+    detect: Callable[[Sequence[Image.Image]], list[Detections]], picture: Image.Image, size: int, batch_size: int = 1
+) -> Detections:
+    if size < MIN_TILE:
+        raise UserError(f"--tile must be {MIN_TILE} or more, not {size}.")
+    corners = product(tile_starts(picture.height, size), tile_starts(picture.width, size))
+    tiles = np.array([(x, y, min(x + size, picture.width), min(y + size, picture.height)) for y, x in corners])
+    found = []
+    for start in range(0, len(tiles), batch_size):
+        found += detect([picture.crop(tuple(tile)) for tile in tiles[start : start + batch_size].tolist()])
+
+    tile = np.repeat(np.arange(len(tiles)), [len(part.boxes) for part in found])
+    boxes = np.concatenate([part.boxes for part in found]) + tiles[tile][:, [0, 1, 0, 1]]
+    scores, labels = np.concatenate([part.scores for part in found]), np.concatenate([part.labels for part in found])
+    is_seam = tiles != [0, 0, *picture.size]
+    cut = is_seam[tile] & (np.abs(boxes - tiles[tile]) <= EDGE * size)  # [D, 4], by side
+    # A short stump at a seam lies inside the next tile, which sees the rest of the object too.
+    short = np.tile(boxes[:, 2:] - boxes[:, :2], 2) < (OVERLAP - 3 * EDGE) * size
+    kept = ~(cut & short).any(axis=1)
+    return _joined(Detections(boxes[kept], scores[kept], labels[kept]), cut[kept].any(axis=1), tile[kept], tiles)
+
+
+def _same_objects(found: Detections, tile: np.ndarray, tiles: np.ndarray) -> Iterator[tuple[float, int, int]]:
+    """Pairs of boxes from two tiles that agree within the area which the tiles share, and their lower score."""
+    members = np.split(np.arange(len(tile)), np.searchsorted(tile, np.arange(1, len(tiles))))
+    for first in range(len(tiles)):
+        low, high = np.maximum(tiles[first, :2], tiles[:first, :2]), np.minimum(tiles[first, 2:], tiles[:first, 2:])
+        for second in np.flatnonzero((low < high).all(axis=1)):
+            a, b = members[first], members[second]
+            shared = np.tile(low[second], 2), np.tile(high[second], 2)
+            iou = pairwise_iou(*(torch.from_numpy(found.boxes[index].clip(*shared)) for index in (a, b))).numpy()
+            for i, j in np.argwhere((iou > SAME_OBJECT_IOU) & (found.labels[a, None] == found.labels[b])):
+                yield min(found.scores[a[i]], found.scores[b[j]]), a[i], b[j]
+
+
+def _joined(found: Detections, cut: np.ndarray, tile: np.ndarray, tiles: np.ndarray) -> Detections:
+    groups = [[index] for index in range(len(tile))]
+    for _, a, b in sorted(_same_objects(found, tile, tiles), reverse=True):
+        if set(tile[groups[a]]).isdisjoint(tile[groups[b]]):  # two boxes of one tile are two objects
+            group = groups[a] + groups[b]
+            for index in group:
+                groups[index] = group
+
+    rows = []
+    for group in (group for index, group in enumerate(groups) if group[0] == index):
+        score = found.scores[group].max()
+        sure = [index for index in group if found.scores[index] >= score / 2]
+        whole = [index for index in sure if not cut[index]]
+        parts = found.boxes[[max(whole, key=found.scores.__getitem__)] if whole else sure]
+        rows.append([*parts[:, :2].min(axis=0), *parts[:, 2:].max(axis=0), score, found.labels[group[0]]])
+    table = np.array(sorted(rows, key=lambda row: -row[4]), dtype=np.float32).reshape(-1, 6)
+    return Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.int64))
