@@ -12,7 +12,7 @@ from backbone.pretrained import hub_file
 
 STRIDES = (4, 8, 16, 32)
 # Transformers are built for one input size unless told otherwise, each family in its own words.
-ANY_SIZE = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
+ANY_SIZE: tuple[dict[str, Any], ...] = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
 
 
 class TimmBody(nn.Module):

@@ -19,7 +19,7 @@ def read_weights(path: Path) -> dict[str, Any]:
             content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged file fails in a dozen ways, all with the same meaning
             raise ValueError(
-                f"{path} is cut off, is not a PyTorch weights file, or holds objects other than tensors and plain values"
+                f"{path} is cut off, is not a PyTorch weights file, or holds more than tensors and plain values"
             ) from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} holds a {type(content).__name__}, not named weights")

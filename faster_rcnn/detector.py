@@ -45,7 +45,11 @@ class Detector:
         `max_size` and `max_detections` are as the flags of `predict`.
         """
         names = read_classes(Path(classes)) if isinstance(classes, str | os.PathLike) else classes
-        return cls(load_engine(Path(path), parse_devices(device and str(device))[0], classes=names, **options))
+        return cls(
+            load_engine(
+                Path(path), parse_devices(str(device) if device is not None else None)[0], classes=names, **options
+            )
+        )
 
     @overload
     def predict(self, source: Source, score_threshold: float | None = None, tile: int | None = None) -> Prediction: ...

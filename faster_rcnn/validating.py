@@ -9,7 +9,7 @@ from data_utils.dataset import load_dataset, load_for_training
 from data_utils.errors import UserError
 from data_utils.image_set import ImageSet
 from data_utils.images import load_image
-from data_utils.reader import Dataset
+from data_utils.reader import Dataset, Reader
 from data_utils.records import Detections
 from data_utils.settings import DataSettings
 from faster_rcnn.commands.validate import Settings
@@ -99,10 +99,10 @@ def _load_split(settings: Settings, engine: Engine | None) -> tuple[DataSettings
 
 
 def _category_ids(where: DataSettings, split: str, data: Dataset) -> Sequence[int]:
-    """Labels follow the model's classes, but a results file speaks of the data's, which may be fewer or in other order."""
+    """Labels follow the model's classes, but a results file speaks of the data's, whose order may differ."""
     if data.format == "COCO":
         return data.category_ids
-    own = load_dataset(where, []).classes
+    own = Reader(where).assemble({}).classes
     known = match_names(data.classes, own)
     spare = iter(range(len(own) + 1, len(own) + len(data.classes) + 1))
     return [known.get(name) or next(spare) for name in data.classes]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -78,9 +78,7 @@ class RoIPooler(nn.Module):
         return (level + math.log2(scales[0])).clamp(0, len(scales) - 1).long()
 
 
-def pool_rois(
-    pool: nn.Module, features: Mapping[str, Tensor], boxes: Tensor, image: Tensor, images: ImageList
-) -> Tensor:
+def pool_rois(pool: Any, features: Mapping[str, Tensor], boxes: Tensor, image: Tensor, images: ImageList) -> Tensor:
     """Run any `box_roi_pool`: ours, torchvision's (through ours, which is faster), or a module called like that one."""
     if type(pool) is ops.MultiScaleRoIAlign:
         scale = {"canonical_scale": pool.canonical_scale, "canonical_level": pool.canonical_level}

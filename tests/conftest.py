@@ -1,5 +1,6 @@
 import pytest
 import torch
+from toy_data import QUICK, cli, write_toy_data
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,3 +19,18 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """8 training and 3 validation images, one of each without objects. Tests must not change it."""
+    return write_toy_data(tmp_path_factory.mktemp("toy") / "data", background=(1, 9))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a run that has learned its data, which is in "data" beside it. Tests must not change either."""
+    folder = tmp_path_factory.mktemp("trained")
+    data = write_toy_data(folder / "data", train=160, val=9, background=(165,))
+    assert cli("train", "--data-path", data, "--output-dir", folder / "run", "--epochs", 3, *QUICK) == 0
+    return folder / "run"

@@ -1,4 +1,4 @@
-"""Which images make up each step. It follows from the seed and the step's number alone, so a run can resume anywhere."""
+"""Which images make up each step. That follows from the seed and the step's number, so a run can resume anywhere."""
 
 import math
 from collections.abc import Iterator

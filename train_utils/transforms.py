@@ -1,4 +1,4 @@
-"""Changes to an image and its target together. Each is `(image, target) -> (image, target)`, and copies what it changes.
+"""Changes to an image and its target together: `(image, target) -> (image, target)`, leaving the originals alone.
 
 They draw from Python's `random`, which training seeds for every image of every epoch.
 """

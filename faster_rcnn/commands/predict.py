@@ -48,8 +48,8 @@ def run(settings: Settings) -> int:
     videos = {path: name for path, name in inputs.items() if path.suffix.lower() in VIDEO_SUFFIXES}
     if videos and (settings.save_labels or settings.explain):
         raise UserError(f"--save-labels and --explain are for images, and {next(iter(videos))} is a video.")
-    options = {"model": settings.model, "classes": settings.classes, "amp": settings.amp} | settings.model_changes()
-    detector = Detector.load(settings.weights(), settings.device, **options)
+    options = {"model": settings.model, "amp": settings.amp} | settings.model_changes()
+    detector = Detector.load(settings.weights(), settings.device, classes=settings.classes, **options)
 
     log = unused(folder / "detections.jsonl")
     with log.open("xb") as lines:
@@ -60,9 +60,7 @@ def run(settings: Settings) -> int:
             job.video(path, name)
     threshold = detector.score_threshold if settings.score_threshold is None else settings.score_threshold
     files = count(len(inputs) - len(job.failures), "file")
-    print(
-        f"{count(job.objects, 'object')} with a score of {threshold:.2f} or more in {files}: see {folder} and {log.name}"
-    )
+    print(f"{count(job.objects, 'object')} with a score of {threshold:.2f} or more in {files}: {folder}, {log.name}")
     if settings.save_labels and labelled:
         labels = unused(folder / f"labelled_{settings.save_labels}")
         losses = write_dataset(settings.save_labels, labels, detector.classes, {"all": labelled})

@@ -38,11 +38,11 @@ class SingleImageDetector(nn.Module):
         transform = self.model.transform
         bounds = torch.tensor([transform.min_size[-1], transform.max_size], dtype=torch.float64)
         scale = (bounds / torch.stack([original.min(), original.max()])).min()
-        size = (original * scale).long().clamp(min=1)
+        size: Any = (original * scale).long().clamp(min=1)
         pixels = F.interpolate(image.permute(2, 0, 1)[None].float() / 255, [size[1], size[0]], mode="bilinear")
         mean, std = (torch.tensor(values).view(3, 1, 1) for values in (transform.image_mean, transform.image_std))
         padding = (size + transform.size_divisible - 1) // transform.size_divisible * transform.size_divisible - size
-        return F.pad((pixels - mean) / std, [0, padding[0], 0, padding[1]]), size  # type: ignore[list-item]
+        return F.pad((pixels - mean) / std, [0, padding[0], 0, padding[1]]), size
 
     def _propose(self, batch: Tensor, maps: list[Tensor], limits: Tensor) -> Tensor:
         rpn = self.model.rpn

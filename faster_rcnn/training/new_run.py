@@ -68,8 +68,9 @@ def _model_settings(
 ) -> ModelSettings:
     model = weights.detector.settings if weights.detector else preset(name)
     model = model.changed(min_size=settings.min_size, max_size=settings.max_size, roi_pool=settings.roi_pool)
-    if is_tuned(settings) and not weights.detector:  # a detector's weights belong with its own anchors
-        model = fit_to_data(model, data.splits["train"], keep_size=bool(settings.min_size or settings.max_size))
+    sized = settings.min_size or settings.max_size or weights.detector  # a detector comes with the size it knows
+    if is_tuned(settings) and name == DEFAULT_MODEL and not sized:
+        model = fit_to_data(model, data.splits["train"])
     norm = _norm(settings, name, weights, recipe)
     return replace(
         model,

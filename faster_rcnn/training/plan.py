@@ -1,6 +1,6 @@
 """Everything about a run that is settled before its first step."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,5 +52,5 @@ def fingerprints(data: Dataset) -> list[str]:
 
 def with_absolute_paths(settings: Settings) -> Settings:
     """So that a run can be resumed and validated from any working directory."""
-    paths: dict[str, Any] = {f.name: getattr(settings, f.name) for f in fields(settings)}
-    return replace(settings, **{name: value.resolve() for name, value in paths.items() if isinstance(value, Path)})
+    paths: dict[str, Any] = {name: value.resolve() for name, value in vars(settings).items() if isinstance(value, Path)}
+    return replace(settings, **paths)

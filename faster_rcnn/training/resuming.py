@@ -34,7 +34,8 @@ def plan_resumption(settings: Settings, resume: Path, folder: Path, processes: i
         raise UserError(
             f"{path} has no run of ours to resume. To go on from its weights: --init {path} --start-epoch N"
         )
-    flags = given(with_absolute_paths(settings))
+    absolute = with_absolute_paths(settings)
+    flags = {name: getattr(absolute, name) for name in given(settings)}
     flags.pop("script", None)
     _refuse_conflicts(flags, checkpoint, path)
 
@@ -43,7 +44,8 @@ def plan_resumption(settings: Settings, resume: Path, folder: Path, processes: i
     recipe = _with_batch(from_plain(Recipe, checkpoint["recipe"]), settings, processes)
     recipe = _extended(recipe, settings, state, checkpoint["epoch"])
     # The device is not inherited: a run often moves to another machine. One that was kept off the GPU stays so.
-    changes = {"device": "cpu" if before.device == "cpu" else None} | {k: flags[k] for k in MAY_CHANGE if k in flags}
+    changes: dict[str, Any] = {"device": "cpu" if before.device == "cpu" else None}
+    changes |= {name: value for name, value in flags.items() if name in MAY_CHANGE}
     plan = Plan(
         replace(before, **changes),
         folder,

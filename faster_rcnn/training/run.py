@@ -176,14 +176,16 @@ def _resume_command(plan: Plan, group: Group, *flags: str) -> str:
     if "," in devices:
         flags = ("--device", devices, *flags)
     elif group.size > 1:
-        program = ["-m", "torch.distributed.run", f"--nproc_per_node={os.environ.get('LOCAL_WORLD_SIZE', 1)}", *program]
+        program = ["-m", "torch.distributed.run", f"--nproc_per_node={os.getenv('LOCAL_WORLD_SIZE', '1')}", *program]
     return shlex.join([sys.executable, *program, "--resume", str(plan.folder / LAST), *flags])
 
 
 def _memory_advice(plan: Plan, group: Group) -> str:
     recipe = plan.recipe
     if recipe.batch_size == 1:
-        return f"The GPU ran out of memory at one image a pass. Start again with a --min-size below {plan.model.min_size[-1]}."
+        return (
+            f"One image is too much for the GPU's memory. Start again with --min-size below {plan.model.min_size[-1]}."
+        )
     smaller = max(size for size in range(1, recipe.batch_size // 2 + 1) if recipe.batch_size % size == 0)
     passes = math.ceil(recipe.total_batch / (smaller * group.size))
     command = _resume_command(plan, group, "--batch-size", str(smaller), "--accumulate", str(passes))

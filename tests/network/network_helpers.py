@@ -33,7 +33,7 @@ def enliven(model):
         norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
         norm.running_var.copy_(inputs[0].var((0, 2, 3)) + 0.1)
         norm.weight.uniform_(0.3, 0.7)
-        norm.bias.uniform_(0, 0.5)
+        norm.bias.uniform_(0.8, 1.6)  # few values lie so close to 0 that rounding decides their ReLU
 
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d | FrozenBatchNorm2d)]
     hooks = [norm.register_forward_pre_hook(fit) for norm in norms]

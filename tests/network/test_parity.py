@@ -107,7 +107,7 @@ class OwnPool(MultiScaleRoIAlign):
         {"fixed_size": (96, 128), "image_mean": [0.5] * 3, "image_std": [0.3] * 3, "bbox_reg_weights": (5, 4, 3, 2)},
         {"min_size": (64, 160), "size_divisible": 64, "box_detections_per_img": 7},
     ],
-    ids=lambda options: "-".join(options),
+    ids="-".join,
 )
 def test_a_users_backbone_with_torchvisions_parts(options):
     anchors = AnchorGenerator(((16, 48),), ((0.5, 1.0, 2.0),))

@@ -1,0 +1,75 @@
+"""One epoch with loading, a checkpoint and an evaluation: a plain torchvision loop, and our command."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torch.utils.data import DataLoader
+from torchvision.ops import box_convert
+
+import faster_rcnn
+from benchmarks.reference import torchvision_model
+from faster_rcnn.presets import PRESETS
+from faster_rcnn.training.initial_weights import fetch, load_into
+from faster_rcnn.training.recipes import MOBILENET_STEM
+from train_utils.dataset import VOCDataSet
+from train_utils.devices import autocast, default_workers
+from train_utils.transforms import Compose, RandomHorizontalFlip, ToTensor
+
+BATCH_SIZE, LR = 4, 1e-4
+
+
+def our_epoch(name: str, data_path: Path, device: torch.device) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"recipe": "classic", "init": "imagenet", "epochs": 1, "batch_size": BATCH_SIZE, "lr": LR}
+        faster_rcnn.train(data_path=data_path, model=name, output_dir=folder, device=str(device), **options)
+
+
+def plain_epoch(name: str, data_path: Path, device: torch.device) -> None:
+    train = VOCDataSet(data_path, transforms=Compose([ToTensor(), RandomHorizontalFlip()]))
+    val = VOCDataSet(data_path, transforms=ToTensor(), txt_name="val.txt")
+    model = torchvision_model(PRESETS[name], len(train.classes) + 1).to(device)
+    load_into(model, PRESETS[name], fetch("imagenet", name), None)
+    if name.startswith("mobilenet"):  # as our recipe does; torchvision freezes a ResNet's first layers by itself
+        for layer in MOBILENET_STEM:
+            model.backbone.body[layer].requires_grad_(False)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR)
+    scaler = torch.GradScaler(device.type, enabled=device.type == "cuda")
+    workers = default_workers(device)
+    for images, targets in DataLoader(train, BATCH_SIZE, True, num_workers=workers, collate_fn=train.collate_fn):
+        with autocast(device, True):
+            moved = [{key: value.to(device) for key, value in target.items()} for target in targets]
+            loss = sum(model([image.to(device) for image in images], moved).values())
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    with tempfile.TemporaryFile() as file:
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, file)
+
+    labelled, results = [], []
+    for (image,), (target,) in DataLoader(val, num_workers=workers, collate_fn=val.collate_fn):
+        with torch.no_grad(), autocast(device, True):
+            found = model.eval()([image.to(device)])[0]
+        labelled += _entries(target, int(target["image_id"]), {"area": "area", "iscrowd": "iscrowd"})
+        results += _entries(found, int(target["image_id"]), {"score": "scores"})
+    truth = COCO()
+    truth.dataset = {
+        "info": {},
+        "images": [{"id": index} for index in range(len(val))],
+        "categories": [{"id": label} for label in val.class_dict.values()],
+        "annotations": [entry | {"id": number} for number, entry in enumerate(labelled, start=1)],
+    }
+    truth.createIndex()
+    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+
+
+def _entries(boxes: dict[str, torch.Tensor], image: int, more: dict[str, str]) -> list[dict[str, object]]:
+    columns = {"bbox": box_convert(boxes["boxes"], "xyxy", "xywh").tolist(), "category_id": boxes["labels"].tolist()}
+    columns |= {name: boxes[key].tolist() for name, key in more.items()}
+    return [{"image_id": image, **dict(zip(columns, row, strict=True))} for row in zip(*columns.values(), strict=True)]

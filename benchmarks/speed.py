@@ -1,0 +1,190 @@
+"""Ours against torchvision's, in turn in one process, with the same weights, photos and settings.
+
+    python benchmarks/speed.py [--device cuda] [--data-path FOLDER]
+
+docs/performance.md has the method and the results.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from torchvision.transforms.functional import to_tensor
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from benchmarks.epoch import our_epoch, plain_epoch
+from benchmarks.memory import megabytes
+from benchmarks.reference import torchvision_model
+from data_utils.dataset import load_dataset
+from data_utils.images import load_image
+from data_utils.settings import DataSettings
+from data_utils.synthetic import write_demo_data
+from faster_rcnn.export.checked import agree
+from faster_rcnn.export.formats import to_onnx
+from faster_rcnn.models import build_model
+from faster_rcnn.presets import PRESETS
+from faster_rcnn.training.initial_weights import fetch, load_into
+from train_utils.dataset import target_of
+from train_utils.evaluation import as_detections
+
+MODELS = ("resnet50_fpn", "mobilenet_v2", "mobilenet_v2_fpn")
+CONTENDERS = ("torchvision", "torchvision, tuned", "ours")
+NUM_CLASSES = 21
+PHOTO_SIZE = (640, 480)
+Work = Callable[[], object]
+
+
+def photos(data_path: Path, count: int, device: torch.device) -> tuple[list[Any], list[Any]]:
+    records = load_dataset(DataSettings(data_path=data_path), ["train"]).splits["train"][:count]
+    images, targets = [], []
+    for record in records:
+        images.append(to_tensor(load_image(record.path).resize(PHOTO_SIZE)).to(device))
+        target = target_of(record, 0)
+        scale = torch.tensor([PHOTO_SIZE[0] / record.width, PHOTO_SIZE[1] / record.height] * 2)
+        targets.append({"boxes": (target["boxes"] * scale).to(device), "labels": target["labels"].to(device)})
+    return images, targets
+
+
+def build(name: str, contender: str, device: torch.device) -> Any:
+    """An ImageNet backbone under seeded heads."""
+    torch.manual_seed(0)
+    model = build_model(PRESETS[name], NUM_CLASSES)
+    load_into(model, PRESETS[name], fetch("imagenet", name), None)
+    if contender != "ours":
+        state, model = model.state_dict(), torchvision_model(PRESETS[name], NUM_CLASSES)
+        model.load_state_dict(state)
+    if contender == "torchvision, tuned":
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(device)
+
+
+def work(model: Any, task: str, arguments: argparse.Namespace, half: bool) -> Work:
+    device = arguments.device
+    images, targets = photos(arguments.data_path, arguments.batch_size, device)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-7, momentum=0.9)
+    model.train(task == "training")
+
+    def train() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16, enabled=half):
+            loss = sum(model(images, targets).values())
+        loss.backward()
+        optimizer.step()
+
+    def infer() -> Any:
+        with torch.no_grad(), torch.autocast(device.type, torch.float16, enabled=half):
+            return model(images[:1])[0]
+
+    return train if task == "training" else infer
+
+
+def medians(works: Mapping[str, Work], arguments: argparse.Namespace) -> dict[str, float]:
+    """In turn, so that a machine's moods fall on all alike. The first round only warms up."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    rounds, end = 0, float("inf")
+    while rounds <= arguments.rounds or time.perf_counter() < end:
+        for name, run in works.items():
+            began = time.perf_counter()
+            run()
+            if arguments.device.type == "cuda":
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - began)
+        rounds, end = rounds + 1, min(end, time.perf_counter() + arguments.seconds)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def peak_memory(name: str, contender: str, task: str, arguments: argparse.Namespace) -> float:
+    """In GB, over two rounds. On the CPU it is the whole process's, so this runs in a fresh one."""
+    on_gpu = arguments.device.type == "cuda"
+    run = work(build(name, contender, arguments.device), task, arguments, on_gpu)
+    run()
+    run()
+    return torch.cuda.max_memory_allocated() / 1e9 if on_gpu else megabytes("VmHWM") / 1e3
+
+
+def matrix_rate(arguments: argparse.Namespace) -> float:
+    side, dtype = (8192, torch.float16) if arguments.device.type == "cuda" else (2048, torch.float32)
+    a, out = (torch.randn(side, side, dtype=dtype, device=arguments.device) for _ in range(2))
+    brief = argparse.Namespace(device=arguments.device, rounds=5, seconds=2)
+    return 2 * side**3 / medians({"": lambda: torch.mm(a, a, out=out)}, brief)[""]
+
+
+def compare(name: str, arguments: argparse.Namespace, rate: float) -> None:
+    on_gpu = arguments.device.type == "cuda"
+    models = {contender: build(name, contender, arguments.device) for contender in CONTENDERS}
+    ours, theirs = (as_detections(work(models[c], "inference", arguments, False)()) for c in ("ours", "torchvision"))  # type: ignore[arg-type]
+    if not (len(theirs.boxes) and agree(ours, theirs)):
+        sys.exit(f"{name}: the detections differ from torchvision's, so there is nothing to compare.")
+
+    for task in ("inference", "training"):
+        # On a GPU, ours and the tuned torchvision run in float16, and torchvision as it comes in float32.
+        works = {c: work(model, task, arguments, on_gpu and c != "torchvision") for c, model in models.items()}
+        with FlopCounterMode(display=False) as counter:
+            works["torchvision"]()
+        if task == "inference" and not on_gpu:
+            image = (photos(arguments.data_path, 1, arguments.device)[0][0] * 255).byte().permute(1, 2, 0).numpy()
+            works["ours, ONNX Runtime"] = partial(to_onnx(models["ours"], image, {})[1], np.ascontiguousarray(image))
+        seconds = medians(works, arguments)
+        print(f"\n{name}, {task}: FLOP floor {counter.get_total_flops() / rate:.3f} s")
+        for contender, value in seconds.items():
+            memory = ""
+            if arguments.memory and contender in ("torchvision", "ours"):
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                    memory = f"  peak {fresh.submit(peak_memory, name, contender, task, arguments).result():.2f} GB"
+            print(f"  {contender:20}{value:8.3f} s {seconds['torchvision'] / value:5.2f}x{memory}", flush=True)
+
+
+def compare_epochs(arguments: argparse.Namespace) -> None:
+    name = "resnet50_fpn" if arguments.device.type == "cuda" else "mobilenet_v2_fpn"
+    print(f"\n{name}, an epoch with loading and evaluation:")
+    seconds = {}
+    for contender, epoch in (("torchvision", plain_epoch), ("ours", our_epoch)):
+        began = time.perf_counter()
+        with contextlib.redirect_stdout(io.StringIO()):
+            epoch(name, arguments.data_path, arguments.device)
+        seconds[contender] = time.perf_counter() - began
+        print(f"  {contender:20}{seconds[contender]:8.1f} s {seconds['torchvision'] / seconds[contender]:5.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
+    parser.add_argument("--data-path", type=Path, help="a data set with train and val; unset: generated pictures")
+    parser.add_argument("--models", nargs="*", default=MODELS, choices=(*MODELS, "resnet50_fpn_v2"))
+    parser.add_argument("--batch-size", type=int, help="in training; unset: 2 on the CPU, 8 on a GPU")
+    parser.add_argument("--rounds", type=int, default=3, help="at least this many")
+    parser.add_argument("--seconds", type=float, default=20, help="and at least this long, for each task")
+    parser.add_argument("--memory", action=argparse.BooleanOptionalAction, default=sys.platform == "linux")
+    parser.add_argument("--epoch", action=argparse.BooleanOptionalAction, default=True)
+    arguments = parser.parse_args()
+    arguments.batch_size = arguments.batch_size or (8 if arguments.device.type == "cuda" else 2)
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.data_path is None:
+            arguments.data_path = Path(scratch, "data")
+            write_demo_data(arguments.data_path, train=200, val=80, size=540)
+        rate = matrix_rate(arguments)
+        print(
+            f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s"
+        )
+        for name in arguments.models:
+            compare(name, arguments, rate)
+        if arguments.epoch:
+            compare_epochs(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The docs' examples run, their flags exist, and their links lead somewhere."""
+
+import re
+import shlex
+import shutil
+
+import av
+import pytest
+import torch
+from PIL import Image
+from toy_data import ROOT, cli, load, write_toy_data
+
+from faster_rcnn import cli as command_line
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def commands(block):
+    return [shlex.split(line, comments=True)[1:] for line in block.splitlines() if line.startswith("faster-rcnn ")]
+
+
+@pytest.fixture
+def desk(trained, tmp_path, monkeypatch):
+    """A working directory with the files that the examples name."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(trained / "best.pth", tmp_path)
+    torch.save(load("best.pth")["model"], "theirs.pth")
+    (tmp_path / "classes.json").write_text('["blue", "red"]')
+    shutil.copytree(write_toy_data(tmp_path / "bccd") / "JPEGImages", "photos")
+    photo = Image.open("photos/toy00.png")
+    photo.save("photo.jpg")
+    with av.open("clip.mp4", "w") as container:
+        stream = container.add_stream("h264", rate=10, width=96, height=64)
+        container.mux([*stream.encode(av.VideoFrame.from_image(photo)), *stream.encode()])
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/prediction.md", "docs/models.md", "docs/data.md"])
+def test_examples_run(desk, name):
+    """All Python; and the commands of the one page that neither downloads nor trains for long."""
+    ran = 0
+    for language, block in blocks(ROOT / name):
+        if language == "python":
+            exec(block, {})
+            ran += 1
+        elif name == "docs/prediction.md":
+            assert [cli(*words) for words in commands(block)] == [0] * len(commands(block)), block
+    assert ran
+
+
+def test_every_command_parses(monkeypatch):
+    parsed = []
+    for name in command_line.COMMANDS:
+        monkeypatch.setattr(f"faster_rcnn.commands.{name}.run", parsed.append)
+    examples = [words for page in PAGES for _, block in blocks(page) for words in commands(block)]
+    assert {cli(*words) for words in examples} == {0} and len(parsed) == len(examples)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text(encoding="utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / (name or page.name)
+        headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else []
+        anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+        if not target.exists() or (anchor and anchor not in anchors):
+            broken.append(link)
+    assert not broken

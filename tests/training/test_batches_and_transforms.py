@@ -1,0 +1,68 @@
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from data_utils.records import AnnotatedImage
+from my_dataset import VOCDataSet
+from train_utils.batches import BatchPlan
+from train_utils.dataset import target_of
+from train_utils.transforms import RandomZoom
+from transforms import Compose, RandomHorizontalFlip, ToTensor
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 5), st.integers(1, 4), st.integers(-1, 3))
+def test_every_image_once_an_epoch_on_any_number_of_processes(images, total, at_once, processes, group_factor):
+    plan = BatchPlan(np.random.default_rng(0).integers(50, 200, (images, 2)), total, group_factor, seed=1)
+    ranks = [list(islice(plan.parts(0, at_once, rank, processes), plan.steps_per_epoch)) for rank in range(processes)]
+    seen = []
+    for step in zip(*ranks, strict=True):
+        parts = [part for passes in step for part in passes]
+        assert len({len(passes) for passes in step}) == 1 and all(0 < len(part.indices) <= at_once for part in parts)
+        assert sum(part.share for part in parts) == pytest.approx(1)
+        seen += [index for part in parts if part.share for index in part.indices]
+    assert sorted(seen) == list(range(images))
+    assert next(plan.parts(plan.steps_per_epoch - 1, at_once, 0, processes)) == ranks[0][-1]
+
+
+def test_batches_hold_one_shape_and_change_with_the_epoch():
+    plan = BatchPlan(np.array([[400, 300], [300, 400]] * 20), 4, 3, seed=0)
+    assert all(len(set(batch % 2)) == 1 for batch in plan.epoch(0))
+    assert not np.array_equal(plan.epoch(0), plan.epoch(1))
+
+
+@pytest.mark.parametrize("transform", [RandomZoom(), RandomHorizontalFlip()])
+def test_boxes_move_with_their_pixels(transform):
+    image, box = Image.new("RGB", (90, 60)), [20.0, 10, 55, 45]
+    image.paste("red", [int(value) for value in box])
+    target, results = {"boxes": torch.tensor([box]), "labels": torch.tensor([1])}, set()
+    random.seed(0)
+    for _ in range(40):
+        changed, moved = transform(image, target)
+        red = changed.getchannel("R").point(lambda value: value == 255).getbbox()
+        assert moved["boxes"].tolist() == [list(red)]
+        results.add(red)
+    assert len(results) > 1 and target["boxes"].tolist() == [box]
+
+
+def test_the_classic_data_set(toy):
+    dataset = VOCDataSet(str(toy), "2012", Compose([ToTensor(), RandomHorizontalFlip(1.0)]), "val.txt")
+    (height, width), plain = dataset.coco_index(0)
+    images, targets = next(iter(DataLoader(dataset, 3, collate_fn=dataset.collate_fn)))
+    assert len(dataset) == 3 and images[0].shape == (3, height, width) == (3, *dataset.get_height_and_width(0))
+    assert set(targets[0]) == {"boxes", "labels", "image_id", "area", "iscrowd"}
+    assert torch.equal(targets[0]["boxes"][:, 0], width - plain["boxes"][:, 2])
+    assert targets[1]["boxes"].shape == (0, 4) and dataset.class_dict == {"blue": 1, "red": 2}
+
+
+def test_difficult_boxes_are_trained_on_and_crowds_are_not(tmp_path):
+    boxes, difficult, crowd = np.ones((3, 4)), np.array([False, True, False]), np.array([False, False, True])
+    target = target_of(AnnotatedImage(tmp_path, 1, 9, 9, boxes, np.arange(1, 4), np.ones(3), difficult, crowd), 0)
+    assert (target["labels"].tolist(), target["iscrowd"].tolist()) == ([1, 2], [0, 1])

@@ -1,0 +1,107 @@
+"""Flags and data -> the recipe and the first weights."""
+
+import socket
+from dataclasses import replace
+
+import pytest
+import torch
+from huggingface_hub import constants
+from toy_data import load
+
+from backbone import MobileNetV2, pretrained
+from data_utils.classes import VOC_CLASSES
+from faster_rcnn import UserError, create_model
+from faster_rcnn.commands.train import Settings
+from faster_rcnn.saved_models import COCO_CLASSES
+from faster_rcnn.training import initial_weights
+from faster_rcnn.training.new_run import plan_new_run
+from faster_rcnn.training.recipes import choose_recipe
+
+CLASS_WEIGHT = "roi_heads.box_predictor.cls_score.weight"
+
+
+def rates(recipe, epochs):
+    return [recipe.lr * recipe.schedule.lr_factor(epoch, 10**6) for epoch in epochs]
+
+
+def test_the_published_recipes():
+    mobilenet = choose_recipe(Settings(script="train_mobilenet"), "mobilenet_v2", True, 5717, 1)
+    assert (mobilenet.schedule.epochs, mobilenet.schedule.frozen_until, mobilenet.keep_epochs) == (25, 5, 5)
+    assert rates(mobilenet, [4, 7.9, 8, 24]) == pytest.approx([0.005, 0.005, 0.005 * 0.33, 0.005 * 0.33**6])
+    resnet = choose_recipe(Settings(recipe="classic"), "resnet50_fpn", True, 5717, 1)
+    assert rates(resnet, [2, 3, 14]) == pytest.approx([0.01, 0.0033, 0.01 * 0.33**4])
+    assert [resnet.schedule.lr_factor(step / 715, step) for step in (0, 715)] == pytest.approx([0.001, 1])
+    multi = choose_recipe(Settings(script="train_multi_GPU"), "resnet50_fpn", True, 5717, 8)
+    assert multi.total_batch == 32 and rates(multi, [6, 7, 12]) == pytest.approx([0.02, 0.002, 0.0002])
+    assert {recipe.optimizer for recipe in (mobilenet, resnet, multi)} == {"sgd"}
+
+
+def test_the_rate_follows_the_total_batch_and_epochs_scale_the_schedule():
+    settings = Settings(script="train_mobilenet", batch_size=2, accumulate=3, epochs=50)
+    recipe = choose_recipe(settings, "mobilenet_v2", True, 100, 2)
+    assert (recipe.lr, recipe.schedule.frozen_until, recipe.schedule.lr_steps[0]) == (0.0075, 10, 16)
+    assert choose_recipe(replace(settings, lr=0.3), "mobilenet_v2", True, 100, 2).lr == 0.3
+    from_nothing = choose_recipe(settings, "mobilenet_v2", False, 100, 2)
+    assert (from_nothing.frozen, from_nothing.schedule.frozen_until) == ((), 0)
+
+
+def plan(toy, **flags):
+    return plan_new_run(Settings(data_path=toy, **flags), toy.parent / "unused", 1)[0]
+
+
+def test_placed_files_come_first(toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "backbone").mkdir()
+    imagenet = MobileNetV2().state_dict()
+    torch.save(imagenet, "backbone/mobilenet_v2.pth")
+    chosen = plan(toy)
+    assert chosen.model.norm == "frozen"
+    assert torch.equal(chosen.weights["model"]["backbone.body.18.0.weight"], imagenet["features.18.0.weight"])
+
+    coco = create_model("resnet50_fpn", 91).state_dict()
+    coco = {key.replace("head.conv.0.0", "head.conv"): value for key, value in coco.items()}
+    torch.save(coco, "backbone/fasterrcnn_resnet50_fpn_coco.pth")
+    for batch_size, norm, eps in ((4, "frozen", 0), (8, "live", 1e-5)):
+        chosen = plan(toy, script="train_resnet50_fpn", batch_size=batch_size)
+        assert (chosen.model.norm, chosen.model.norm_eps) == (norm, eps)
+        assert torch.equal(chosen.weights["model"]["rpn.head.conv.0.0.weight"], coco["rpn.head.conv.weight"])
+        assert not torch.equal(chosen.weights["model"][CLASS_WEIGHT][0], coco[CLASS_WEIGHT][0])
+
+
+@pytest.mark.parametrize(
+    ("flags", "file"),
+    [({}, "mobilenet_v2.pth"), ({"script": "train_resnet50_fpn"}, "fasterrcnn_resnet50_fpn_coco.pth")],
+)
+def test_weights_that_cannot_be_had_name_the_file_and_the_other_choices(toy, tmp_path, monkeypatch, flags, file):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(pretrained, "placed_file", lambda _: None)
+        monkeypatch.setitem(initial_weights.COCO_URLS, "resnet50_fpn", f"{url}/coco-00.pth")
+        with pytest.raises(UserError, match=rf"{file}.*--init none"):
+            plan(toy, **flags)
+
+
+def test_known_classes_keep_their_rows(trained, toy, tmp_path):
+    (tmp_path / "classes.json").write_text('["green", "RED", "blue"]')
+    old = load(trained / "best.pth")["model"]
+    new = plan(toy, init=str(trained / "best.pth"), classes=tmp_path / "classes.json").weights["model"]
+    assert torch.equal(new[CLASS_WEIGHT][[0, 2, 3]], old[CLASS_WEIGHT][[0, 2, 1]])
+    deltas = "roi_heads.box_predictor.bbox_pred.bias"
+    assert torch.equal(new[deltas][12:], old[deltas][4:8])
+
+
+def test_coco_knows_every_voc_class():
+    rows = initial_weights.rows_by_name(VOC_CLASSES, COCO_CLASSES)
+    assert rows[:3] == [0, 5, 2] and len(set(rows) - {None}) == 21
+
+
+def test_start_epoch_enters_the_schedule_with_the_whole_detector(trained, toy, tmp_path):
+    old = load(trained / "best.pth")["model"]
+    torch.save({"model": old}, tmp_path / "old.pth")
+    chosen = plan(toy, init=str(tmp_path / "old.pth"), recipe="classic", start_epoch=5)
+    assert (chosen.state.position, chosen.state.step) == (5, 10)
+    assert torch.equal(chosen.weights["model"][CLASS_WEIGHT], old[CLASS_WEIGHT])

@@ -1,0 +1,118 @@
+"""One update: what it waits for, what it accumulates, and what it refuses."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from two_process_update import RECIPE, batches_of, model_with_fixed_samples, sample_images
+
+from backbone.fast import conv
+from faster_rcnn import create_model
+from network_files import rpn_function
+from network_files.fast import roi_align
+from train_utils.distributed import Group
+from train_utils.learner import Learner
+
+CPU = Group(torch.device("cpu"))
+aten = torch.ops.aten
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operations for which a GPU's host would have to wait: their result or its size depends on data."""
+
+    ALWAYS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.bincount)
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.paused = [], False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        op = func.overloadpacket
+        indexing = op in (aten.index, aten.index_put, aten.index_put_)
+        masked = indexing and any(index is not None and index.dtype == torch.bool for index in args[1])
+        if (op in self.ALWAYS or masked) and not self.paused:
+            self.seen.append(str(op))
+        return func(*args, **(kwargs or {}))
+
+
+class Copies(TorchFunctionMode):
+    """And those that read a tensor without reaching the dispatcher."""
+
+    def __init__(self, waits):
+        super().__init__()
+        self.waits = waits
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (torch.Tensor.tolist, torch.Tensor.cpu, torch.Tensor.numpy) and not self.waits.paused:
+            self.waits.seen.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_step_makes_the_host_wait_three_times_whatever_the_batch(count, monkeypatch):
+    for module in (conv, roi_align):  # take the GPU's code path
+        monkeypatch.setattr(module, "on_cpu_in_float32", lambda _: False)
+    waits, nms = Waits(), rpn_function.best_survivors
+
+    def nms_aside(*arguments):
+        waits.paused = True
+        kept = nms(*arguments)
+        waits.paused = False
+        return kept
+
+    monkeypatch.setattr(rpn_function, "best_survivors", nms_aside)
+    learner = Learner(create_model("mobilenet_v2_fpn", 3, min_size=96), replace(RECIPE, average=True), CPU, amp=False)
+    batches = batches_of(*sample_images(count), [range(count)])
+    with waits, Copies(waits):
+        learner.step(batches, 1, 0.5, {"stop": 0})
+    assert waits.seen == ["aten._local_scalar_dense", "aten.nonzero", "tolist"]
+
+
+def test_accumulating_equals_one_large_batch():
+    model, data = model_with_fixed_samples(), sample_images(4)
+    updated = []
+    for parts in ([[0, 1, 2, 3]], [[0], [1, 2, 3]]):
+        learner = Learner(copy.deepcopy(model), RECIPE, CPU, amp=False)
+        learner.step(batches_of(*data, parts), 1000, 0.5, {})
+        updated.append(learner.model.state_dict())
+    torch.testing.assert_close(*updated, atol=1e-5, rtol=0)
+    assert (updated[0]["rpn.head.cls_logits.bias"] - model.rpn.head.cls_logits.bias).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("where", ["loss", "gradient"])
+def test_a_non_finite_step_changes_nothing(where):
+    model = create_model("mobilenet_v2_fpn", 3, min_size=64, norm="live")
+    learner = Learner(model, replace(RECIPE, average=True), CPU, amp=False)
+    images, targets = sample_images(2)
+    assert learner.step(batches_of(images, targets, [[0, 1]]), 1, 0.1, {}).finite
+    before = copy.deepcopy(learner.state_dict())
+    if where == "loss":
+        images[1][0, 5, 5] = torch.nan
+    else:
+        model.rpn.head.cls_logits.bias.register_hook(lambda gradient: gradient * torch.inf)
+    assert not learner.step(batches_of(images, targets, [[0, 1]]), 2, 0.2, {}).finite
+    after = learner.state_dict()
+    for key in ("model", "training_weights"):
+        floats = [name for name, value in before[key].items() if value.is_floating_point()]
+        assert all(torch.equal(after[key][name], before[key][name]) for name in floats)
+    torch.testing.assert_close(after["optimizer"]["state"], before["optimizer"]["state"], rtol=0, atol=0)
+
+
+def test_the_dense_parts_compile_whole_at_few_shapes(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compile_module = torch.nn.Module.compile
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda self: compile_module(self, backend=backend, fullgraph=True))
+    learner = Learner(create_model("mobilenet_v2_fpn", 3, min_size=64), RECIPE, CPU, amp=False, compiled=True)
+    _, targets = sample_images(1)
+    for width in (70, 100, 127):
+        assert learner.step(batches_of([torch.rand(3, 64, width)], targets, [[0]]), 1, 0.1, {}).finite
+    assert 2 <= len(graphs) <= 3  # the backbone, and the RPN head with and without gradients
+    assert learner.model.transform.size_divisible == 32
