@@ -16,7 +16,6 @@ from backbone.weights import read_weights
 
 MOBILENET_V2 = "timm/mobilenetv2_100.ra_in1k"
 RESNET50 = "timm/resnet50.tv_in1k"
-RESNET50_NEWER = "timm/resnet50.a1_in1k"
 CONNECT_SECONDS = 8
 
 

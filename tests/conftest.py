@@ -32,5 +32,5 @@ def trained(tmp_path_factory):
     """The folder of a run that has learned its data, which is in "data" beside it. Tests must not change either."""
     folder = tmp_path_factory.mktemp("trained")
     data = write_toy_data(folder / "data", train=160, val=9, background=(165,))
-    assert cli("train", "--data-path", data, "--output-dir", folder / "run", "--epochs", 3, *QUICK) == 0
+    assert cli("train", "--data-path", data, "--output-dir", folder / "run", "--epochs", 5, *QUICK) == 0
     return folder / "run"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from data_utils.errors import UserError
 from network_files import FasterRCNNBase
@@ -27,6 +27,9 @@ class Learner:
         self.recipe, self.group, self.compiled = recipe, group, compiled
         self.optimizer = recipe.make_optimizer(model, body_of(model))
         self.average = WeightAverage(model) if recipe.average else None
+        if recipe.share_box_regression:
+            for parameter in model.roi_heads.box_predictor.get_submodule("bbox_pred").parameters():
+                parameter.register_hook(_summed_over_classes)
         self.stepper = Stepper(model, self.optimizer, group, amp)
         if compiled:  # the dense parts; the shapes of the rest depend on the data
             model.backbone.compile()
@@ -88,6 +91,12 @@ class Learner:
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self.stepper.scaler.load_state_dict(state["scaler"])
+
+
+def _summed_over_classes(gradient: Tensor) -> Tensor:
+    """[classes * 4, ...]: fitting a box is much the same skill for every class, and a rare one gets few lessons."""
+    by_class = gradient.unflatten(0, (-1, 4))
+    return by_class.sum(dim=0).expand_as(by_class).flatten(0, 1)
 
 
 def body_of(model: FasterRCNNBase) -> nn.Module:

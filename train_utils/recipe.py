@@ -24,6 +24,7 @@ class Recipe:
     aspect_ratio_group_factor: int = 3
     augment: bool = False  # more than flips
     average: bool = False  # score and keep a moving average of the weights
+    share_box_regression: bool = False  # every class's box regressor learns from the objects of all classes
     keep_epochs: int | None = 0  # how many of the last epochs keep a file of their own; None is all
     time_limit: float | None = None  # minutes
     open_ended: bool = False  # only the time limit ends the run, however many epochs fit

@@ -51,7 +51,10 @@ def run(settings: Settings) -> int:
     options = {"model": settings.model, "amp": settings.amp} | settings.model_changes()
     detector = Detector.load(settings.weights(), settings.device, classes=settings.classes, **options)
 
-    log = unused(folder / "detections.jsonl")
+    log = folder / "detections.jsonl"
+    folder.mkdir(parents=True, exist_ok=True)
+    if log.exists():  # whoever reads this name next must get this job's results
+        log.rename(unused(folder / "detections-earlier.jsonl"))
     with log.open("xb") as lines:
         labelled: list[AnnotatedImage] | None = [] if settings.save_labels else None
         job = Job(detector, folder, lines, settings.score_threshold, settings.tile, settings.explain, labelled)
@@ -60,7 +63,7 @@ def run(settings: Settings) -> int:
             job.video(path, name)
     threshold = detector.score_threshold if settings.score_threshold is None else settings.score_threshold
     files = count(len(inputs) - len(job.failures), "file")
-    print(f"{count(job.objects, 'object')} with a score of {threshold:.2f} or more in {files}: {folder}, {log.name}")
+    print(f"{count(job.objects, 'object')} with a score of {threshold:.2f} or more in {files}: see {folder}")
     if settings.save_labels and labelled:
         labels = unused(folder / f"labelled_{settings.save_labels}")
         losses = write_dataset(settings.save_labels, labels, detector.classes, {"all": labelled})

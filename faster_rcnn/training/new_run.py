@@ -53,6 +53,9 @@ def plan_new_run(settings: Settings, folder: Path, processes: int) -> tuple[Plan
 
     torch.manual_seed(recipe.seed)
     model = build_model(model_settings, len(data.classes) + 1)
+    if recipe.share_box_regression:  # they get equal updates, so they must start equal
+        for parameter in model.roi_heads.box_predictor.get_submodule("bbox_pred").parameters():
+            torch.nn.init.zeros_(parameter)
     initial_weights.load_into(model, model_settings, weights, _predictor_rows(settings, weights, data.classes))
     step = (settings.start_epoch or 0) * math.ceil(images / recipe.total_batch)
     state = RunState(step=step, recorded_step=step, position=settings.start_epoch or 0)

@@ -15,6 +15,7 @@ SCRIPT_MODELS = {
 }
 DEFAULT_MODEL = "mobilenet_v2_fpn"
 MOBILENET_STEM = ("0", "1", "2", "3")
+MOBILENET_TO_STRIDE_8 = (*MOBILENET_STEM, "4", "5", "6")  # few weights, but a large part of a step's time
 RESNET_STEM = ("conv1", "bn1", "layer1")
 
 # Each `lr` is for its recipe's `total_batch`.
@@ -50,13 +51,14 @@ TUNED = Recipe(
     batch_size=4,
     total_batch=4,
     optimizer="adamw",
-    backbone_lr_factor=0.2,
+    backbone_lr_factor=0.06,
     augment=True,
     average=True,
+    share_box_regression=True,
 )
 TUNED_STEPS = 1500  # a small data set gets more epochs, until it has about this many updates
 TUNED_MAX_EPOCHS = 100
-LARGE_MODEL_LR_FACTOR = 0.2  # the wide heads of the other models take smaller AdamW steps
+TUNED_FOR_WIDE_HEADS = replace(TUNED, lr=2e-4, backbone_lr_factor=0.25)  # AdamW's steps add up over a layer's inputs
 
 
 def is_tuned(settings: Settings) -> bool:
@@ -80,7 +82,7 @@ def choose_recipe(settings: Settings, model: str, pretrained: bool, images: int,
         lr=base.lr * (growth if base.optimizer == "sgd" else math.sqrt(growth)),
         batch_size=batch_size,
         total_batch=total_batch,
-        frozen=MOBILENET_STEM if model.startswith("mobilenet") else RESNET_STEM if model.startswith("resnet") else (),
+        frozen=_frozen_layers(settings, model),
         open_ended=settings.time_limit is not None and settings.epochs is None,
     )
     if not pretrained:  # random layers must all learn, from the start and at the full rate
@@ -90,12 +92,18 @@ def choose_recipe(settings: Settings, model: str, pretrained: bool, images: int,
 
 def _base(settings: Settings, model: str) -> Recipe:
     if is_tuned(settings):
-        return TUNED if model == DEFAULT_MODEL else replace(TUNED, lr=TUNED.lr * LARGE_MODEL_LR_FACTOR)
+        return TUNED if model == DEFAULT_MODEL else TUNED_FOR_WIDE_HEADS
     if settings.script:
         return CLASSIC[settings.script]
     if model == DEFAULT_MODEL:
         return PLAIN
     return CLASSIC["train_mobilenet" if model == "mobilenet_v2" else "train_resnet50_fpn"]
+
+
+def _frozen_layers(settings: Settings, model: str) -> tuple[str, ...]:
+    if model.startswith("mobilenet"):
+        return MOBILENET_TO_STRIDE_8 if is_tuned(settings) else MOBILENET_STEM
+    return RESNET_STEM if model.startswith("resnet") else ()
 
 
 def _schedule(settings: Settings, schedule: Schedule, steps_per_epoch: int) -> Schedule:

@@ -58,8 +58,10 @@ def test_a_bad_file_is_named_and_the_rest_go_on(predict, photos, tmp_path, capsy
 
 def test_nothing_is_overwritten(trained, photos):
     before = (photos / "a/same.png").read_bytes()
+    (photos / "a/detections.jsonl").write_text("earlier")
     assert cli("predict", *photos.rglob("*.png"), "--weights-path", trained, "--output-dir", photos / "a") == 0
     assert (photos / "a/same.png").read_bytes() == before
+    assert (photos / "a/detections-earlier.jsonl").read_text() == "earlier" and len(lines(photos / "a")) == 2
     assert sorted(path.name for path in (photos / "a").glob("*.png")) == ["same-2.png", "same-3.png", "same.png"]
 
 
