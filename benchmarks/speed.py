@@ -176,9 +176,9 @@ def main() -> None:
         if arguments.data_path is None:
             arguments.data_path = Path(scratch, "data")
             write_demo_data(arguments.data_path, train=200, val=80, size=540)
-        rate = matrix_rate(arguments)
+        rate, threads = matrix_rate(arguments), torch.get_num_threads()
         print(
-            f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s"
+            f"torch {torch.__version__}, {arguments.device}, {threads} threads, {rate / 1e9:.0f} GFLOP/s"
         )
         for name in arguments.models:
             compare(name, arguments, rate)

@@ -35,7 +35,15 @@ def load_for_training(
 
     Data without a validation split is split by `seed`, or as `recorded` by an earlier call.
     """
-    reader = Reader(settings, classes)
+    dataset, split = _train_and_val(Reader(settings, classes), seed, recorded)
+    # Crowds are not trained on, so such an image would pass for background.
+    return _without(dataset, dataset.splits["train"].only_crowds, Kind.ONLY_CROWDS), split
+
+
+def _train_and_val(
+    reader: Reader, seed: int, recorded: Mapping[str, Sequence[str]] | None
+) -> tuple[Dataset, dict[str, list[str]] | None]:
+    settings = reader.settings
     if recorded is not None:
         sides = _recall(reader, recorded)
         return reader.build(sides), {side: list(names) for side, names in recorded.items()}
@@ -54,8 +62,13 @@ def _hold_out(dataset: Dataset) -> Dataset:
     leaked = np.isin(train.pixel_hashes, val.pixel_hashes)
     if leaked.all():  # nothing else to train on: a deliberate test of whether the model can learn at all
         return replace(dataset, remarks=(*dataset.remarks, "Every training image is a validation image too"))
-    problems = [Problem(Kind.HELD_OUT, train[int(index)].path.name) for index in np.flatnonzero(leaked)]
-    splits = {"train": train.subset(np.flatnonzero(~leaked)), "val": val}
+    return _without(dataset, leaked, Kind.HELD_OUT)
+
+
+def _without(dataset: Dataset, unfit: np.ndarray, why: Kind) -> Dataset:
+    train = dataset.splits["train"]
+    problems = [Problem(why, train[int(index)].path.name) for index in np.flatnonzero(unfit)]
+    splits = dataset.splits | {"train": train.subset(np.flatnonzero(~unfit))}
     return replace(dataset, splits=splits, problems=(*dataset.problems, *problems))
 
 

@@ -75,6 +75,13 @@ class ImageSet(Sequence[AnnotatedImage]):
         """[N], equal for images that show the same pixels; 0 for those that no scan has seen."""
         return self._images["pixels"].copy()
 
+    @property
+    def only_crowds(self) -> np.ndarray:
+        """[N], true for images that have objects, but none outside a crowd."""
+        first, end = self._images["objects"].T
+        singles_before = np.concatenate([[0], np.cumsum(~self._objects["crowd"])])
+        return (end > first) & (singles_before[end] == singles_before[first])
+
     def subset(self, indices: Iterable[int]) -> "ImageSet":
         """These images, in this order, with the ids that they have here."""
         return ImageSet(self._images[np.fromiter(indices, np.int64)], self._paths, self._objects)

@@ -12,6 +12,7 @@ class Kind(Enum):
     NO_BOX_LEFT = "left out, having objects but no usable box"
     UNLABELLED = "left out, having no annotation (see --unlabelled-as-background)"
     HELD_OUT = "left out of training, being in the validation split too"
+    ONLY_CROWDS = "left out of training, holding only crowd regions"
     EMPTY = "empty boxes dropped"
     BOXLESS = "objects without a box dropped"
     SWAPPED = "swapped corners put right"

@@ -83,7 +83,7 @@ def _load_split(settings: Settings, engine: Engine | None) -> tuple[DataSettings
     names = [field.name for field in fields(DataSettings)]
     flags = {name: value for name, value in given(settings).items() if name in names}
     run = engine.run if engine else {}
-    trained_on = {name: run["settings"][name] for name in names} if run else {}
+    trained_on = {name: run["settings"][name] for name in names if name != "classes"} if run else {}
     same_place = "data_path" not in flags or str(flags["data_path"].resolve()) == trained_on.get("data_path")
     where = from_plain(DataSettings, (trained_on if same_place else {}) | flags)
     split, classes = settings.split or where.val_split, engine.classes if engine else None

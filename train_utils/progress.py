@@ -35,9 +35,11 @@ class Progress:
 
     def _print_line(self) -> None:
         self._last_line = time.monotonic()
-        place = str(self._done)
-        if self._total:
-            left = (self._last_line - self._started) / (self._done - self._first) * (self._total - self._done)
+        place, seconds = str(self._done), self._last_line - self._started
+        if self._total == self._done:
+            place += f"/{self._total} in {tqdm.format_interval(seconds)}"
+        elif self._total:
+            left = seconds / (self._done - self._first) * (self._total - self._done)
             place += f"/{self._total}, {tqdm.format_interval(left)} left"
         print(f"{self._title}: {place}  {self._note}".rstrip(), flush=True)
 

@@ -17,7 +17,7 @@ from data_utils.atomic import atomic_write
 from data_utils.errors import UserError
 
 RUNS = Path("save_weights")
-LAST, BEST = "last.pth", "best.pth"
+LAST, BEST, LOCK = "last.pth", "best.pth", ".lock"
 RUN_FILES = (LAST, BEST, "config.json", "results.csv", "report.html")
 SECONDS_FOR_WORKERS_TO_END = 8  # the loader workers of a killed run hold its lock until they notice
 
@@ -43,7 +43,7 @@ def newest_weights() -> Path:
 def claim(folder: Path, resuming: bool) -> Iterator[None]:
     """Keep other runs out of `folder`. The system frees the lock when this process ends, in whatever way."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=SECONDS_FOR_WORKERS_TO_END if resuming else 0)
     except Timeout as error:
@@ -54,7 +54,7 @@ def claim(folder: Path, resuming: bool) -> Iterator[None]:
                 f"{folder} already holds a run ({', '.join(taken)}). "
                 f"Choose another --output-dir, or continue that run with --resume {folder}"
             )
-        for leftover in folder.glob(".*.partial"):  # of a save that was killed
+        for leftover in folder.glob(".*.pth.*.partial"):  # of a save that was killed
             leftover.unlink()
         yield
     finally:

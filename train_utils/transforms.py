@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from PIL import Image, ImageEnhance
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms import functional as F
 
@@ -75,15 +75,3 @@ class RandomZoom:
         window.paste(image, (-left, -top))
         changed = target | {"boxes": boxes, "area": area(boxes)}
         return window, {key: value if key == "image_id" else value[kept] for key, value in changed.items()}
-
-
-@dataclass
-class RandomColour:
-    """Vary a PIL image's brightness, contrast and saturation by up to `strength`. Hues stay: they may be the label."""
-
-    strength: float = 0.25
-
-    def __call__(self, image: Image.Image, target: Target) -> tuple[Image.Image, Target]:
-        for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
-            image = enhancer(image).enhance(1 + random.uniform(-self.strength, self.strength))
-        return image, target

@@ -42,7 +42,7 @@ def plan_new_run(settings: Settings, folder: Path, processes: int) -> tuple[Plan
         raise UserError(f"The training images of {settings.data_path} have no labelled object.")
 
     if settings.init in NAMED_INITS:
-        default = "coco" if name in COCO_URLS and not is_tuned(settings) else "imagenet"
+        default = "coco" if name in COCO_URLS and (settings.script or not is_tuned(settings)) else "imagenet"
         weights = initial_weights.fetch(settings.init or default, name)
     else:
         weights = initial_weights.read_file(Path(settings.init or "").expanduser(), settings.model)

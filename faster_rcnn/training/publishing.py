@@ -15,6 +15,7 @@ from train_utils.loop import RunState
 from train_utils.validator import Validation
 
 SECONDS_BETWEEN_REPORTS = 30
+SECONDS_BETWEEN_UNSCORED_REPORTS = 180  # under a time limit, when only the curves have grown
 
 
 class Publisher:
@@ -27,6 +28,8 @@ class Publisher:
             "Data": data_facts(plan.settings, data),
             "Versions": version_facts(),
         }
+        self._subject = self._title = f"{plan.model.name} on {plan.settings.data_path.resolve().name}"
+        self._scored: Validation | None = None
         self._reported = -math.inf
         self._board: Any = None
         if plan.settings.tensorboard and group.is_first:
@@ -41,17 +44,20 @@ class Publisher:
                 if value is not None and name != "epoch":
                     self._board.add_scalar(name, value, row["epoch"])
             self._board.close()  # writes the events out; the next epoch opens it again
-        if validation is None:
-            return
-        scores = ", ".join(f"{name} {_number(row[name])}" for name in ("AP", "AP50", "val_loss"))
-        print(f"Epoch {row['epoch']}: {scores}" + ("" if state.evaluations_since_best else "  (best so far)"))
-        if last or time.monotonic() - self._reported >= SECONDS_BETWEEN_REPORTS:
+        if validation:
+            self._scored = validation
+            self._title = f"{self._subject}, epoch {row['epoch']}"
+            scores = ", ".join(f"{name} {_number(row[name])}" for name in ("AP", "AP50", "val_loss"))
+            print(f"Epoch {row['epoch']}: {scores}" + ("" if state.evaluations_since_best else "  (best so far)"))
+        pause = SECONDS_BETWEEN_REPORTS if validation else SECONDS_BETWEEN_UNSCORED_REPORTS
+        if last or time.monotonic() - self._reported >= pause:
+            scored = self._scored
             write_report(
                 self.plan.folder,
-                title=f"{self.plan.model.name} on {self.plan.settings.data_path.resolve().name}, epoch {row['epoch']}",
-                scores=validation.scores,
-                images=validation.images,
-                detections=validation.detections,
+                title=self._title,
+                scores=scored.scores if scored else None,
+                images=scored.images if scored else [],
+                detections=scored.detections if scored else [],
                 history=state.history,
                 facts=self.facts,
             )

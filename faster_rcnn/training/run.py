@@ -25,7 +25,7 @@ from train_utils.devices import default_workers, parse_devices
 from train_utils.distributed import Group, join, launched
 from train_utils.learner import Learner
 from train_utils.loop import Loop
-from train_utils.run_folder import BEST, LAST
+from train_utils.run_folder import BEST, LAST, LOCK
 from train_utils.stop_signals import Stopped, stop_requests
 from train_utils.validator import Validator
 
@@ -95,7 +95,8 @@ def _step_of(path: Path) -> int | None:
 def _plan_and_claim(settings: Settings, processes: int, held: ExitStack) -> tuple[Plan, Dataset]:
     folder = _folder(settings)
     continues = _continues(settings, folder)
-    if existed := folder.exists():  # before the slow work, and before reading a checkpoint that a live run may replace
+    # A run's folder is claimed before the slow work, and before reading a checkpoint that a live run may replace.
+    if existed := any((folder / name).exists() for name in (LOCK, LAST)):
         held.enter_context(run_folder.claim(folder, continues))
     if settings.resume:
         plan, data = plan_resumption(settings, settings.resume, folder, processes)

@@ -55,6 +55,14 @@ def test_validation_images_are_taken_out_of_training(tmp_path):
     assert sides(tmp_path, val_split="train")[0] == {"train": "abcd", "val": "abcd"}
 
 
+def test_an_image_of_only_crowds_is_not_trained_on_as_background(tmp_path):
+    voc(tmp_path, {"train": "abc", "val": "d"}, a=[CAT], b=[CAT], c=[], d=[CAT])
+    for stem in "ad":
+        path = tmp_path / f"Annotations/{stem}.xml"
+        path.write_text(path.read_text().replace("<object>", "<object><iscrowd>1</iscrowd>"))
+    assert sides(tmp_path)[0] == {"train": "bc", "val": "d"}
+
+
 def test_one_image_cannot_be_split(tmp_path):
     with pytest.raises(UserError, match="two different"):
         sides(voc(tmp_path, a=[CAT]))

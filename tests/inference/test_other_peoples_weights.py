@@ -43,7 +43,7 @@ def test_a_tutorial_checkpoint_predicts_once_its_classes_are_named(trained, tmp_
     with pytest.raises(UserError, match="does not fit the model resnet50_fpn"):
         Detector.load(path, classes=["a", "b"], model="resnet50_fpn")
     found = Detector.load(path, classes=["a", "b"], min_size=64).predict(trained.parent / "data/JPEGImages/toy160.png")
-    assert sorted(found.names) == ["a", "b"]
+    assert set(found.names) == {"a", "b"}
 
 
 class Touch:

@@ -119,10 +119,10 @@ def test_a_bad_entry_is_named(path, entry, cause):
 @pytest.mark.parametrize("content", [b"", b"{}\n{}", b'{"annotations": []}', b"\xff\xd8\xff", b"[" * 10**5], ids=len)
 def test_other_files_are_refused(path, content):
     path.write_bytes(content)
-    with pytest.raises(UserError, match=r"results\.json is not a COCO results file"):
+    with pytest.raises(UserError, match=r"results\.json:? is (not a COCO results file|cut off|nested|not UTF-8)"):
         read_coco_results(path, named("a"), [7])
 
 
 def test_a_missing_file(path):
-    with pytest.raises(UserError, match=r"Cannot read .*results\.json"):
+    with pytest.raises(UserError, match=r"results\.json: cannot be read"):
         read_coco_results(path, named("a"), [7])

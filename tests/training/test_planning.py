@@ -2,7 +2,9 @@
 
 import socket
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants
@@ -10,10 +12,14 @@ from toy_data import load
 
 from backbone import MobileNetV2, pretrained
 from data_utils.classes import VOC_CLASSES
+from data_utils.image_set import ImageSet
+from data_utils.records import AnnotatedImage
 from faster_rcnn import UserError, create_model
 from faster_rcnn.commands.train import Settings
+from faster_rcnn.presets import preset
 from faster_rcnn.saved_models import COCO_CLASSES
 from faster_rcnn.training import initial_weights
+from faster_rcnn.training.fitting import fit_to_data
 from faster_rcnn.training.new_run import plan_new_run
 from faster_rcnn.training.recipes import choose_recipe
 
@@ -105,3 +111,31 @@ def test_start_epoch_enters_the_schedule_with_the_whole_detector(trained, toy, t
     chosen = plan(toy, init=str(tmp_path / "old.pth"), recipe="classic", start_epoch=5)
     assert (chosen.state.position, chosen.state.step) == (5, 10)
     assert torch.equal(chosen.weights["model"][CLASS_WEIGHT], old[CLASS_WEIGHT])
+
+
+def images_with(size, *classes):
+    """Ten images. Each class is the side of its square objects, and their number in an image."""
+    sides = np.array([side for side, number in classes for _ in range(number)], float)
+    labels = np.array([label for label, (_, number) in enumerate(classes, 1) for _ in range(number)])
+    boxes, no = sides[:, None] * [0, 0, 1, 1], np.zeros(len(sides), bool)
+    return ImageSet.of([AnnotatedImage(Path("a.jpg"), 1, size, size, boxes, labels, sides**2, no, no)] * 10)
+
+
+@pytest.mark.parametrize(
+    ("images", "size"),
+    [
+        (images_with(1024, (500, 1)), 320),
+        (images_with(1024, (500, 50), (60, 1)), 512),  # a rare class counts as much as a common one
+        (images_with(4000, (20, 1)), 768),
+        (images_with(448, (10, 1)), 448),  # there is no more detail to be had
+        (images_with(64, (30, 1)), 128),
+    ],
+)
+def test_the_input_size_follows_the_small_objects(images, size):
+    assert fit_to_data(preset("mobilenet_v2_fpn"), images).min_size[-1] == size
+
+
+def test_the_tuned_recipe_gives_all_classes_one_box_regressor(trained):
+    by_class = load(trained / "last.pth")["model"]["roi_heads.box_predictor.bbox_pred.weight"].unflatten(0, (3, 4))
+    assert by_class.abs().sum() > 0
+    torch.testing.assert_close(by_class[1], by_class[2])

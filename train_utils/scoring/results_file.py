@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from data_utils.atomic import atomic_write
+from data_utils.coco import MAX_JSON_BYTES
 from data_utils.errors import UserError
+from data_utils.files import read_json
 from data_utils.records import AnnotatedImage, Detections
 from train_utils.scoring.tables import to_xywh
 
@@ -65,12 +67,7 @@ def read_coco_results(
 
 
 def _load(path: Path) -> list[Any]:
-    try:
-        entries = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not a COCO results file, which is one JSON list: {error}.") from None
+    entries = read_json(path, MAX_JSON_BYTES)
     if not isinstance(entries, list):
         raise UserError(f"{path} is not a COCO results file: that is a list of objects with {', '.join(_KEYS)}.")
     return entries

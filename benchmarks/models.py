@@ -1,0 +1,54 @@
+"""The table of docs/models.md: each preset's size and speed, and with --data-path, that it learns.
+
+    python benchmarks/models.py [--data-path BCCD] [--models NAME ...]
+
+The trial is cut down to what a CPU does in minutes: one epoch from ImageNet weights, small images, and few RoIs.
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import faster_rcnn
+from faster_rcnn.models import build_model
+from faster_rcnn.presets import PRESETS, preset
+from faster_rcnn.training.initial_weights import fetch, load_into
+
+
+def size_and_speed(name: str) -> str:
+    torch.manual_seed(0)
+    model, image = build_model(preset(name), 21).eval(), torch.rand(3, 480, 640)
+    load_into(model, preset(name), fetch("imagenet", name), None)
+    with torch.no_grad():
+        seconds = statistics.median(timeit.repeat(lambda: model([image]), number=1, repeat=4)[1:])
+    return f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f} M parameters, {seconds:.2f} s an image"
+
+
+def trial(name: str, data_path: Path) -> str:
+    PRESETS[name] = preset(name, rois=32, proposals=(200, 60))
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        options = {"epochs": 1, "batch_size": 2, "min_size": 192}
+        last = faster_rcnn.train(data_path=data_path, model=name, output_dir=folder, **options).history[-1]
+    return f"validation AP {last['AP']:.3f}, AP50 {last['AP50']:.3f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", default=[*PRESETS, "timm:resnet18.a1_in1k"])
+    parser.add_argument("--data-path", type=Path, help="run the trial, in place of the timing")
+    arguments = parser.parse_args()
+    for name in arguments.models:
+        print(f"{name:24}", trial(name, arguments.data_path) if arguments.data_path else size_and_speed(name), flush=True)
+
+
+if __name__ == "__main__":
+    main()
