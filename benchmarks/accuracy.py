@@ -49,9 +49,7 @@ def main() -> None:
     scores = faster_rcnn.validate(weights_path=weights, split=split)
     numbers = {name: scores.coco[name] for name in ("AP", "AP50", "AP75")} | scores.voc
     figures = ", ".join(f"{name} {100 * (value or 0):.1f}" for name, value in numbers.items())
-    print(
-        f"\n{arguments.protocol}: {minutes:.1f} min, {len(run.history)} epochs; on {scores.images} images: {figures}"
-    )
+    print(f"\n{arguments.protocol}: {minutes:.1f} min, {len(run.history)} epochs; on {scores.images} images: {figures}")
 
 
 if __name__ == "__main__":

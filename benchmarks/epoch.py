@@ -41,7 +41,7 @@ def plain_epoch(name: str, data_path: Path, device: torch.device) -> None:
     for images, targets in DataLoader(train, BATCH_SIZE, True, num_workers=workers, collate_fn=train.collate_fn):
         with autocast(device, True):
             moved = [{key: value.to(device) for key, value in target.items()} for target in targets]
-            loss = sum(model([image.to(device) for image in images], moved).values())
+            loss = torch.stack([*model([image.to(device) for image in images], moved).values()]).sum()
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)

@@ -32,7 +32,7 @@ def many_boxes() -> None:
     for count in (5, 5, 2000):
         corners = torch.rand(count, 2) * 440
         target = {"boxes": torch.cat([corners, corners + 30], dim=1), "labels": torch.ones(count, dtype=torch.int64)}
-        sum(model([torch.rand(3, 480, 640)], [target]).values()).backward()
+        torch.stack([*model([torch.rand(3, 480, 640)], [target]).values()]).sum().backward()
         peaks.append(megabytes("VmHWM"))
     print(f"resnet50_fpn, a training step with 2,000 boxes: {peaks[2] - peaks[1]:.0f} MB more than with 5")
 

@@ -47,7 +47,9 @@ def main() -> None:
     parser.add_argument("--data-path", type=Path, help="run the trial, in place of the timing")
     arguments = parser.parse_args()
     for name in arguments.models:
-        print(f"{name:24}", trial(name, arguments.data_path) if arguments.data_path else size_and_speed(name), flush=True)
+        print(
+            f"{name:24}", trial(name, arguments.data_path) if arguments.data_path else size_and_speed(name), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def build(name: str, contender: str, device: torch.device) -> Any:
         state, model = model.state_dict(), torchvision_model(PRESETS[name], NUM_CLASSES)
         model.load_state_dict(state)
     if contender == "torchvision, tuned":
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model.to(device)
 
 
@@ -81,7 +81,7 @@ def work(model: Any, task: str, arguments: argparse.Namespace, half: bool) -> Wo
     def train() -> None:
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.float16, enabled=half):
-            loss = sum(model(images, targets).values())
+            loss = torch.stack([*model(images, targets).values()]).sum()
         loss.backward()
         optimizer.step()
 
@@ -177,9 +177,7 @@ def main() -> None:
             arguments.data_path = Path(scratch, "data")
             write_demo_data(arguments.data_path, train=200, val=80, size=540)
         rate, threads = matrix_rate(arguments), torch.get_num_threads()
-        print(
-            f"torch {torch.__version__}, {arguments.device}, {threads} threads, {rate / 1e9:.0f} GFLOP/s"
-        )
+        print(f"torch {torch.__version__}, {arguments.device}, {threads} threads, {rate / 1e9:.0f} GFLOP/s")
         for name in arguments.models:
             compare(name, arguments, rate)
         if arguments.epoch:
