@@ -32,5 +32,8 @@ def trained(tmp_path_factory):
     """The folder of a run that has learned its data, which is in "data" beside it. Tests must not change either."""
     folder = tmp_path_factory.mktemp("trained")
     data = write_toy_data(folder / "data", train=160, val=9, background=(165,))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # rounding, and so the model, would otherwise depend on the number of cores
     assert cli("train", "--data-path", data, "--output-dir", folder / "run", "--epochs", 5, *QUICK) == 0
+    torch.set_num_threads(threads)
     return folder / "run"
