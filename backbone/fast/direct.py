@@ -33,7 +33,7 @@ class DirectConv(torch.autograd.Function):
         options = (ctx.stride, ctx.padding, (1, 1), False, (0, 0), 1, (True, False, False))
         return (
             torch.ops.aten.convolution_backward(gradient, x, weight, None, *options)[0] if for_x else None,
-            (table.T @ columns).view(-1, *windows.shape[3:]).permute(0, 3, 1, 2).contiguous(),
+            torch.empty_like(weight).copy_((table.T @ columns).view(-1, *windows.shape[3:]).permute(0, 3, 1, 2)),
             table.sum(0) if for_bias else None,
             None,
         )
