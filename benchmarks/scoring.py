@@ -1,6 +1,6 @@
 """Time `score`, with all its diagnostics, against plain pycocotools' twelve numbers on simulated detections.
 
-    python -m benchmarks.scoring [--images 5000] [--classes 80] [--objects 7]
+    python benchmarks/scoring.py [--images 5000] [--classes 80] [--objects 7]
 
 Exits with 1 if the numbers differ or `score` takes more than 1.5 times as long.
 """
@@ -15,6 +15,8 @@ from pathlib import Path
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from data_utils.records import AnnotatedImage, Detections
 from train_utils.scoring import score

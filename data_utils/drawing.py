@@ -15,6 +15,7 @@ from data_utils.images import to_rgb
 Colour = tuple[int, int, int]
 
 SMALLEST_FONT = 10
+GRAIN = 4  # pixels, along a cell of the map of where labels lie
 
 
 def class_colour(label: int) -> Colour:
@@ -55,15 +56,20 @@ def draw_objs(
     names = {str(label): name for label, name in (category_index or {}).items()}
     corners = np.sort(corners.reshape(-1, 2, 2), axis=1).clip(0, np.array(picture.size) - 1).reshape(-1, 4)
 
-    # Labels come after all boxes, so that no line crosses one, and the surest is on top.
+    # Labels come after all boxes, so that no line crosses one, and the surest gets the first choice of place.
     draw = ImageDraw.Draw(picture)
     for i in shown:
         draw.rectangle(corners[i].tolist(), outline=class_colour(labels[i]), width=thickness)
-    for i in shown:
+    taken = np.zeros((picture.height // GRAIN + 1, picture.width // GRAIN + 1), dtype=bool)
+    tags = []
+    for i in reversed(shown):
         name = " ".join(str(names.get(str(labels[i]), labels[i])).split())
         text = name if confidences is None else f"{name} {confidences[i]:.0%}"
         face = _fitting_font(font, name, text, size, picture.width)
-        _draw_label(draw, picture.size, corners[i], text, face, class_colour(labels[i]))
+        tag = _tag(text, face, class_colour(labels[i]))
+        tags.append((tag, _claim_place(tag, corners[i], picture, taken)))
+    for tag, place in reversed(tags):
+        picture.paste(tag, place)
     return picture
 
 
@@ -82,15 +88,24 @@ def _fitting_font(font: Path | str | None, name: str, text: str, size: int, widt
     return face
 
 
-def _draw_label(
-    draw: ImageDraw.ImageDraw, image_size: tuple[int, int], box: np.ndarray, text: str, font: Font, colour: Colour
-) -> None:
+def _tag(text: str, font: Font, colour: Colour) -> Image.Image:
     _, top, _, bottom = font.getbbox(text + "Ag")  # a tall and a deep letter give all labels one height
     margin = max(1, round((bottom - top) / 6))
-    width, height = font.getlength(text) + 2 * margin, bottom - top + 2 * margin
-    # Above the box where there is room, else just inside it, and never past an edge.
-    x = max(0, min(box[0], image_size[0] - width))
-    y = box[1] - height if box[1] >= height else max(0, min(box[1], image_size[1] - height))
-    draw.rectangle((x, y, x + width, y + height), fill=colour)
+    tag = Image.new("RGB", (round(font.getlength(text)) + 2 * margin, round(bottom - top) + 2 * margin), colour)
     is_light = np.dot(colour, (0.299, 0.587, 0.114)) > 130
-    draw.text((x + margin, y + margin - top), text, fill="black" if is_light else "white", font=font)
+    ImageDraw.Draw(tag).text((margin, margin - top), text, fill="black" if is_light else "white", font=font)
+    return tag
+
+
+def _claim_place(tag: Image.Image, box: np.ndarray, picture: Image.Image, taken: np.ndarray) -> tuple[int, int]:
+    """Above the box, unless a place inside or below it covers less of the other labels; never past an edge."""
+    left, top, _, bottom = box.astype(int).tolist()
+    x = max(0, min(left, picture.width - tag.width))
+    tops = [max(0, min(y, picture.height - tag.height)) for y in (top - tag.height, top, bottom - tag.height, bottom)]
+
+    def cells(y: int) -> np.ndarray:
+        return taken[y // GRAIN : (y + tag.height) // GRAIN, x // GRAIN : (x + tag.width) // GRAIN]
+
+    y = min(tops, key=lambda y: cells(y).sum())
+    cells(y).fill(True)
+    return x, y

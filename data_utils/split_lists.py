@@ -99,7 +99,7 @@ def _from_lists(listing: Listing, reader: ListReader) -> dict[str, list[Sample]]
         if name not in plain:
             splits[name] = list(dict.fromkeys(sample for path in paths for sample in reader.read(path)))
     if "train" in splits and "train" not in plain:
-        # VoTT splits each class on its own, so an image can be on both sides.
+        # Where each class was split on its own, an image can be on both sides.
         held_out = set(splits.get("val", ()))
         splits["train"] = [sample for sample in splits["train"] if sample not in held_out]
     test = splits.get("test", [])

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data_utils.classes import read_classes
 from data_utils.errors import UserError
 from data_utils.images import load_image, to_rgb
 from faster_rcnn.inference.engines import Engine, load_engine
@@ -44,12 +43,8 @@ class Detector:
         `classes` (names, or a JSON file) and `model` are for weights that do not state their own. `amp`, `min_size`,
         `max_size` and `max_detections` are as the flags of `predict`.
         """
-        names = read_classes(Path(classes)) if isinstance(classes, str | os.PathLike) else classes
-        return cls(
-            load_engine(
-                Path(path), parse_devices(str(device) if device is not None else None)[0], classes=names, **options
-            )
-        )
+        first_device = parse_devices(None if device is None else str(device))[0]
+        return cls(load_engine(Path(path), first_device, classes=classes, **options))
 
     @overload
     def predict(self, source: Source, score_threshold: float | None = None, tile: int | None = None) -> Prediction: ...

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
-from data_utils.classes import match_names, read_classes
+from data_utils.classes import match_names
 from data_utils.dataset import load_dataset, load_for_training
 from data_utils.errors import UserError
 from data_utils.image_set import ImageSet
 from data_utils.images import load_image
+from data_utils.naming import fresh_folder
 from data_utils.reader import Dataset, Reader
 from data_utils.records import Detections
 from data_utils.settings import DataSettings
@@ -21,7 +22,7 @@ from train_utils.devices import default_workers, parse_devices
 from train_utils.distributed import Group, join
 from train_utils.evaluation import evaluate
 from train_utils.progress import Progress
-from train_utils.run_folder import LAST, fresh_folder
+from train_utils.run_folder import LAST
 from train_utils.scoring import Scores, detection_cap, read_coco_results, score, write_coco_results, write_scores
 
 RESULTS = Path("validation_results")
@@ -73,9 +74,8 @@ def validate(settings: Settings) -> Scores:
 
 
 def _engine(settings: Settings, path: Path, group: Group) -> Engine:
-    classes = read_classes(settings.classes) if settings.classes else None
     changes = settings.model_changes()
-    return load_engine(path, group.device, model=settings.model, classes=classes, amp=settings.amp, **changes)
+    return load_engine(path, group.device, model=settings.model, classes=settings.classes, amp=settings.amp, **changes)
 
 
 def _load_split(settings: Settings, engine: Engine | None) -> tuple[DataSettings, str, Dataset]:

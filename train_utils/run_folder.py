@@ -3,11 +3,8 @@
 import csv
 import io
 import json
-import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +17,6 @@ RUNS = Path("save_weights")
 LAST, BEST, LOCK = "last.pth", "best.pth", ".lock"
 RUN_FILES = (LAST, BEST, "config.json", "results.csv", "report.html")
 SECONDS_FOR_WORKERS_TO_END = 8  # the loader workers of a killed run hold its lock until they notice
-
-
-def fresh_folder(parent: Path, name: str) -> Path:
-    """A path `parent/name-<time>` that does not exist yet."""
-    stem = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', name)}-{time.strftime('%Y%m%d-%H%M%S')}"
-    paths = (parent / (stem if attempt == 1 else f"{stem}-{attempt}") for attempt in count(1))
-    return next(path for path in paths if not path.exists())
 
 
 def newest_weights() -> Path:

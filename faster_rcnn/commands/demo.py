@@ -6,11 +6,11 @@ from typing import Annotated
 
 from data_utils.dataset import load_dataset
 from data_utils.errors import UserError
+from data_utils.naming import fresh_folder
 from data_utils.settings import DataSettings
 from data_utils.synthetic import write_demo_data
 from faster_rcnn.commands import predict, train, validate
 from faster_rcnn.options import require_at_least
-from train_utils.run_folder import fresh_folder
 
 SIDE = 128
 SHOWN = 8

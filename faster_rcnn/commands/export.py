@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from data_utils.atomic import atomic_write
-from data_utils.classes import read_classes
 from data_utils.errors import UserError
 from faster_rcnn.commands.weights_options import WeightsSettings
 
@@ -34,9 +33,8 @@ def run(settings: Settings) -> None:
         raise UserError(f"ONNX files, and no others, end in .onnx: {output} does not fit --format {settings.format}.")
     if output.exists():
         raise UserError(f"{output} exists already. Remove it, or choose another --output.")
-    classes = read_classes(settings.classes) if settings.classes else None
     engine = load_engine(
-        weights, torch.device("cpu"), model=settings.model, classes=classes, **settings.model_changes()
+        weights, torch.device("cpu"), model=settings.model, classes=settings.classes, **settings.model_changes()
     )
     if not isinstance(engine, TorchEngine):
         raise UserError(f"{weights} is already exported. Give the checkpoint that it came from.")

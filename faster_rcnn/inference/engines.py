@@ -1,6 +1,7 @@
 """What runs a detector: the PyTorch model of a weights file, or ONNX Runtime on an exported one."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
+from data_utils.classes import read_classes
 from data_utils.errors import UserError
 from data_utils.records import Detections
 from faster_rcnn.extras import import_extra
@@ -75,13 +77,14 @@ def load_engine(
     device: torch.device,
     *,
     model: str | None = None,
-    classes: Sequence[str] | None = None,
+    classes: str | os.PathLike[str] | Sequence[str] | None = None,
     amp: bool = True,
     **changes: Any,
 ) -> Engine:
-    """`changes` are `ModelSettings` fields to override, where they are not None."""
+    """`classes` are names, or a file of them. `changes` are `ModelSettings` fields; None changes nothing."""
     if path.suffix.lower() != ".onnx":
-        saved = read_model(path, model, classes)
+        names = read_classes(Path(classes)) if isinstance(classes, str | os.PathLike) else classes
+        saved = read_model(path, model, names)
         return TorchEngine(replace(saved, settings=saved.settings.changed(**changes)), device, amp)
     engine = OnnxEngine(path, device)
     if engine.settings.changed(**changes) != engine.settings:

@@ -1,9 +1,8 @@
 """Which files `predict` reads, where their results go, and reading ahead of the model."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -33,13 +32,6 @@ def find_inputs(sources: Sequence[Path], output_dir: Path, earlier_results: Path
             raise UserError(f"{source} holds no image or video.")
         inputs |= {source / name: name for name in names}
     return inputs
-
-
-def unused(path: Path) -> Path:
-    """`path`, or with -2, -3, ... if there is such a file: neither an input nor an earlier result is overwritten."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    paths = (path if number == 1 else path.with_stem(f"{path.stem}-{number}") for number in count(1))
-    return next(candidate for candidate in paths if not os.path.lexists(candidate))
 
 
 def chunks_ahead(items: Iterable[T], size: int) -> Iterator[list[T]]:

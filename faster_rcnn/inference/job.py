@@ -14,10 +14,11 @@ from tqdm import tqdm
 
 from data_utils.errors import BadFile
 from data_utils.images import load_image
+from data_utils.naming import unused
 from data_utils.records import AnnotatedImage
 from faster_rcnn.detector import Detector
 from faster_rcnn.inference.explain import explain
-from faster_rcnn.inference.files import chunks_ahead, unused
+from faster_rcnn.inference.files import chunks_ahead
 from faster_rcnn.inference.prediction import Prediction
 from faster_rcnn.inference.video import read_frames, video_writer
 from train_utils.progress import Progress
@@ -53,7 +54,7 @@ class Job:
         try:
             first = next(chunks)
             with (
-                video_writer(unused(self.folder / name.with_suffix(".mp4")), first[0]) as write,
+                video_writer(self._place_for(name.with_suffix(".mp4")), first[0]) as write,
                 Progress(path.name, first[0].total, brief=True) as progress,
             ):
                 for frames in chain([first], self._until_damage(chunks)):
@@ -74,8 +75,12 @@ class Job:
     def _predict(self, pictures: list[Image.Image]) -> list[Prediction]:
         return self.detector.predict(pictures, self.score_threshold, self.tile)
 
+    def _place_for(self, name: Path) -> Path:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return unused(self.folder / name)
+
     def _save_image(self, prediction: Prediction, name: Path) -> None:
-        path = unused(self.folder / (name if name.suffix.lower() in KEPT_SUFFIXES else name.with_suffix(".png")))
+        path = self._place_for(name if name.suffix.lower() in KEPT_SUFFIXES else name.with_suffix(".png"))
         prediction.draw().save(path, quality=92)
         self._log(prediction)
         if self.explaining:

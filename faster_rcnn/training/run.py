@@ -1,9 +1,5 @@
 """One training run, from its settings to its result."""
 
-import math
-import os
-import shlex
-import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +7,12 @@ from pathlib import Path
 import torch
 
 from data_utils.errors import UserError
+from data_utils.naming import fresh_folder
 from data_utils.reader import Dataset
 from faster_rcnn.commands.train import Settings
 from faster_rcnn.models import build_model
 from faster_rcnn.training.launching import launch
+from faster_rcnn.training.messages import introduction, memory_advice, resume_command
 from faster_rcnn.training.new_run import model_name, plan_new_run
 from faster_rcnn.training.plan import Plan, fingerprints
 from faster_rcnn.training.publishing import Publisher
@@ -75,7 +73,7 @@ def _folder(settings: Settings) -> Path:
         return settings.output_dir
     if settings.resume and _continues(settings, checkpoint_path(settings.resume).parent):
         return checkpoint_path(settings.resume).parent
-    return run_folder.fresh_folder(run_folder.RUNS, "resumed" if settings.resume else model_name(settings))
+    return fresh_folder(run_folder.RUNS, "resumed" if settings.resume else model_name(settings))
 
 
 def _continues(settings: Settings, folder: Path) -> bool:
@@ -119,7 +117,7 @@ def _run(plan: Plan, data: Dataset, group: Group, started: float) -> None:
     learner = Learner(model, plan.recipe, group, amp, bool(settings.compile))
     if plan.resumed:
         learner.load_state_dict(plan.weights)
-    group.say(_introduction(plan, data, group))
+    group.say(introduction(plan, data, group))
     plan.weights.clear()
 
     with stop_requests() as stop:
@@ -145,49 +143,9 @@ def _run(plan: Plan, data: Dataset, group: Group, started: float) -> None:
         try:
             loop.run()
         except Stopped as stopped:
-            message = f"{stopped} To go on:\n  {_resume_command(plan, group)}"
+            message = f"{stopped} To go on:\n  {resume_command(plan, group)}"
             raise Stopped(message if group.is_first else "") from None
         except torch.OutOfMemoryError as error:
-            raise UserError(_memory_advice(plan, group)) from error
+            raise UserError(memory_advice(plan, group)) from error
     early = f"Stopped early: no better AP in {plan.recipe.patience} evaluations. " if loop.out_of_patience else ""
     group.say(f"{early}Best AP {plan.state.best_ap:.3f}: {plan.folder / BEST}\nReport: {plan.folder / 'report.html'}")
-
-
-def _introduction(plan: Plan, data: Dataset, group: Group) -> str:
-    recipe, classes = plan.recipe, plan.classes
-    names = ", ".join(classes[:20]) + (", ..." if len(classes) > 20 else "")
-    length = f"{recipe.time_limit:g} minutes" if recipe.open_ended else f"{recipe.schedule.epochs} epochs"
-    start = f"resuming after step {plan.state.step}" if plan.resumed else f"from {plan.init}"
-    lines = [
-        f"Data:  {len(data.splits['train'])} training and {len(data.splits['val'])} validation images of {names}",
-        *(f"       {note}" for note in data.notes()),
-        f"Model: {plan.model.name}, {start}; shorter side {plan.model.min_size[-1]}, {plan.model.norm} batch norm",
-        f"Run:   {plan.folder}; {length}, batch {recipe.total_batch}, lr {recipe.lr:.3g}, "
-        + (f"on {group.device}" if group.size == 1 else f"on {group.size} {group.device.type} processes"),
-    ]
-    return "\n".join(lines)
-
-
-def _resume_command(plan: Plan, group: Group, *flags: str) -> str:
-    script, devices = Path(sys.argv[0]), plan.settings.device or ""
-    if plan.settings.script and script.stem == plan.settings.script:
-        program = [str(script)]
-    else:
-        program = ["-m", "faster_rcnn", "train"]
-    if "," in devices:
-        flags = ("--device", devices, *flags)
-    elif group.size > 1:
-        program = ["-m", "torch.distributed.run", f"--nproc_per_node={os.getenv('LOCAL_WORLD_SIZE', '1')}", *program]
-    return shlex.join([sys.executable, *program, "--resume", str(plan.folder / LAST), *flags])
-
-
-def _memory_advice(plan: Plan, group: Group) -> str:
-    recipe = plan.recipe
-    if recipe.batch_size == 1:
-        return (
-            f"One image is too much for the GPU's memory. Start again with --min-size below {plan.model.min_size[-1]}."
-        )
-    smaller = max(size for size in range(1, recipe.batch_size // 2 + 1) if recipe.batch_size % size == 0)
-    passes = math.ceil(recipe.total_batch / (smaller * group.size))
-    command = _resume_command(plan, group, "--batch-size", str(smaller), "--accumulate", str(passes))
-    return f"The GPU ran out of memory. This keeps the total batch of {recipe.total_batch} and needs less:\n  {command}"

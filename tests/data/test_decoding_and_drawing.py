@@ -93,6 +93,14 @@ def test_labels_are_whole_at_the_edges(box):
     assert ink(box) == pytest.approx(ink([90, 50, 93, 53]), rel=0.1)
 
 
+def test_labels_make_way_for_each_other():
+    def ink(boxes):
+        return drawn(boxes, [1, 1], category_index={1: "raccoon"})[..., 2] > 40
+
+    near, apart = ink([[20, 40, 90, 90], [24, 42, 99, 95]]), ink([[20, 40, 90, 90], [110, 42, 185, 95]])
+    assert near.sum() == apart.sum() > 0
+
+
 def test_labels_grow_with_the_image():
     def label_height(side):
         return drawn([[0, side // 2, 9, side - 1]], [1], size=(side, side))[: side // 2].any(axis=(1, 2)).sum()
