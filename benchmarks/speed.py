@@ -42,10 +42,9 @@ from train_utils.dataset import target_of
 from train_utils.evaluation import as_detections
 
 MODELS = ("resnet50_fpn", "mobilenet_v2", "mobilenet_v2_fpn")
-CONTENDERS = ("torchvision", "torchvision, tuned", "ours")
 NUM_CLASSES = 21
 PHOTO_SIZE = (640, 480)
-Work = Callable[[], object]
+Work = Callable[[], Any]
 
 
 def photos(data_path: Path, count: int, device: torch.device) -> tuple[list[Any], list[Any]]:
@@ -108,12 +107,27 @@ def medians(works: Mapping[str, Work], arguments: argparse.Namespace) -> dict[st
 
 
 def peak_memory(name: str, contender: str, task: str, arguments: argparse.Namespace) -> float:
-    """In GB, over two rounds. On the CPU it is the whole process's, so this runs in a fresh one."""
+    """In GB, with the model. On the CPU it is a whole process's, so a fresh one does the work."""
+    if arguments.device.type == "cpu":
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            return fresh.submit(few_rounds, name, contender, task, arguments).result()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return few_rounds(name, contender, task, arguments) - before / 1e9
+
+
+def few_rounds(name: str, contender: str, task: str, arguments: argparse.Namespace) -> float:
     on_gpu = arguments.device.type == "cuda"
     run = work(build(name, contender, arguments.device), task, arguments, on_gpu)
-    run()
-    run()
+    for _ in range(5 if on_gpu else 2):
+        run()
     return torch.cuda.max_memory_allocated() / 1e9 if on_gpu else megabytes("VmHWM") / 1e3
+
+
+def backward_flops(gradient: torch.Size, _x: torch.Size, weight: torch.Size, *options: Any, **_: Any) -> int:
+    """Of a convolution. torch's own formula counts a depthwise one as if it were dense."""
+    for_x, for_weight, _for_bias = options[-1]
+    return 2 * gradient.numel() * weight[1:].numel() * (for_x + for_weight)
 
 
 def matrix_rate(arguments: argparse.Namespace) -> float:
@@ -125,27 +139,30 @@ def matrix_rate(arguments: argparse.Namespace) -> float:
 
 def compare(name: str, arguments: argparse.Namespace, rate: float) -> None:
     on_gpu = arguments.device.type == "cuda"
-    models = {contender: build(name, contender, arguments.device) for contender in CONTENDERS}
-    ours, theirs = (as_detections(work(models[c], "inference", arguments, False)()) for c in ("ours", "torchvision"))  # type: ignore[arg-type]
+    contenders = ("torchvision", "torchvision, tuned", "ours", *(["torchvision, float32"] if on_gpu else []))
+    models = {contender: build(name, contender, arguments.device) for contender in contenders}
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = (work(models[contender], "inference", arguments, False)() for contender in ("ours", "torchvision"))
+        ours, theirs = map(as_detections, found)
     if not (len(theirs.boxes) and agree(ours, theirs)):
         sys.exit(f"{name}: the detections differ from torchvision's, so there is nothing to compare.")
 
     for task in ("inference", "training"):
-        # On a GPU, ours and the tuned torchvision run in float16, and torchvision as it comes in float32.
-        works = {c: work(model, task, arguments, on_gpu and c != "torchvision") for c, model in models.items()}
-        with FlopCounterMode(display=False) as counter:
+        works = {c: work(model, task, arguments, on_gpu and "float32" not in c) for c, model in models.items()}
+        with FlopCounterMode(
+            display=False, custom_mapping={torch.ops.aten.convolution_backward: backward_flops}
+        ) as counter:
             works["torchvision"]()
         if task == "inference" and not on_gpu:
             image = (photos(arguments.data_path, 1, arguments.device)[0][0] * 255).byte().permute(1, 2, 0).numpy()
             works["ours, ONNX Runtime"] = partial(to_onnx(models["ours"], image, {})[1], np.ascontiguousarray(image))
         seconds = medians(works, arguments)
-        print(f"\n{name}, {task}: FLOP floor {counter.get_total_flops() / rate:.3f} s")
+        print(f"\n{name}, {task}: FLOP floor {1e3 * counter.get_total_flops() / rate:.1f} ms")
         for contender, value in seconds.items():
             memory = ""
             if arguments.memory and contender in ("torchvision", "ours"):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                    memory = f"  peak {fresh.submit(peak_memory, name, contender, task, arguments).result():.2f} GB"
-            print(f"  {contender:20}{value:8.3f} s {seconds['torchvision'] / value:5.2f}x{memory}", flush=True)
+                memory = f"  peak {peak_memory(name, contender, task, arguments):.2f} GB"
+            print(f"  {contender:20}{1e3 * value:9.1f} ms {seconds['torchvision'] / value:5.2f}x{memory}", flush=True)
 
 
 def compare_epochs(arguments: argparse.Namespace) -> None:
@@ -177,7 +194,9 @@ def main() -> None:
             arguments.data_path = Path(scratch, "data")
             write_demo_data(arguments.data_path, train=200, val=80, size=540)
         rate, threads = matrix_rate(arguments), torch.get_num_threads()
-        print(f"torch {torch.__version__}, {arguments.device}, {threads} threads, {rate / 1e9:.0f} GFLOP/s")
+        on_gpu = arguments.device.type == "cuda"
+        chip = torch.cuda.get_device_name(arguments.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
+        print(f"torch {torch.__version__}, {chip}, {threads} threads, {rate / 1e9:.0f} GFLOP/s")
         for name in arguments.models:
             compare(name, arguments, rate)
         if arguments.epoch:

@@ -40,7 +40,7 @@ def linear(x: Tensor, layer: nn.Module) -> Tensor:
 
 
 def relu6_(x: Tensor) -> Tensor:
-    """Equals `F.relu6(x, inplace=True)`, which copies its input whenever gradients are wanted."""
+    """Equals `F.relu6(x)`, and may overwrite `x`. For the backward pass it keeps one map, in recycled memory."""
     return _ReLU6.apply(x) if x.requires_grad and on_cpu_in_float32(x) else F.relu6(x, inplace=True)
 
 
@@ -82,9 +82,9 @@ def _conv2d(x: Tensor, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> 
 class _ReLU6(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.mark_dirty(x.clamp_(0, 6))
-        ctx.save_for_backward(x)
-        return x
+        y = torch.clamp(x, 0, 6, out=empty_map(*x.shape))
+        ctx.save_for_backward(y)
+        return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from backbone.fast.memory import empty_map, rows
+from backbone.fast.products import sum_of_outer_products
 
 
 class DirectConv(torch.autograd.Function):
@@ -30,10 +31,11 @@ class DirectConv(torch.autograd.Function):
         windows = windows.permute(0, 1, 2, 4, 5, 3)  # [N, H, W, kernel rows, kernel columns, C]
         columns = empty_map(len(table), weight[0].numel())
         columns.view(windows.shape).copy_(windows)
+        for_weight = sum_of_outer_products(table, columns).view(-1, *windows.shape[3:]).permute(0, 3, 1, 2)
         options = (ctx.stride, ctx.padding, (1, 1), False, (0, 0), 1, (True, False, False))
         return (
             torch.ops.aten.convolution_backward(gradient, x, weight, None, *options)[0] if for_x else None,
-            torch.empty_like(weight).copy_((table.T @ columns).view(-1, *windows.shape[3:]).permute(0, 3, 1, 2)),
+            torch.empty_like(weight).copy_(for_weight),
             table.sum(0) if for_bias else None,
             None,
         )

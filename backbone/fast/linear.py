@@ -1,4 +1,4 @@
-"""A linear layer or 1x1 convolution as one matrix product, written straight into recycled memory."""
+"""A linear layer or 1x1 convolution as one matrix product."""
 
 from typing import Any
 
@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from backbone.fast.memory import empty_map, rows
+from backbone.fast.memory import rows
+from backbone.fast.products import product, sum_of_outer_products
 
 
-def _multiply(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    output = empty_map(x.shape[0], matrix.shape[1], *x.shape[2:])
-    if bias is None:
-        torch.mm(rows(x), matrix, out=rows(output))
-    else:
-        torch.addmm(bias, rows(x), matrix, out=rows(output))
-    return output
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    table = product(rows(x), weight, bias)
+    return table.view(x.shape[0], *x.shape[2:], -1).movedim(-1, 1).detach()  # a view could not be changed in place
 
 
 class Linear(torch.autograd.Function):
@@ -24,7 +21,7 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _multiply(x, weight.flatten(1).T, bias)
+        return _multiply(x, weight.flatten(1), bias)
 
     @staticmethod
     @once_differentiable
@@ -33,7 +30,7 @@ class Linear(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         table = rows(gradient)
         return (
-            _multiply(gradient, weight.flatten(1)) if for_x else None,
-            torch.mm(table.T, rows(x), out=empty_map(*weight.shape[:2])).view_as(weight) if for_weight else None,
+            _multiply(gradient, weight.flatten(1).T) if for_x else None,
+            sum_of_outer_products(table, rows(x)).view_as(weight) if for_weight else None,
             table.sum(0) if for_bias else None,
         )

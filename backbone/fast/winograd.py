@@ -18,6 +18,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from backbone.fast.memory import empty_map, rows
+from backbone.fast.products import grouped_outer_products, grouped_product
 
 POINTS = (0, 1, -1, 0.5, -2)  # and infinity; these round less than the usual 0, ±1, ±2
 AT_ONE = 7  # the product at the point (1, 1) is added to all 16 outputs alike, as a bias is
@@ -58,25 +59,25 @@ def _chunks(x: Tensor, channels: int, needed: Tensor | None) -> Iterator[tuple[T
 
 
 def _transformed(matrix: Tensor, table: Tensor, tiles: Tensor) -> Tensor:
-    """[36, T, channels]: `matrix` applied to each of the tiles, with zeros outside the map."""
+    """[T, 36, channels]: `matrix` applied to each of the tiles, with zeros outside the map."""
     index = tiles.flatten()
     pixels = table.index_select(0, index.clamp(min=0)).index_fill_(0, (index < 0).nonzero()[:, 0], 0)
-    return torch.bmm(matrix.expand(len(tiles), -1, -1), pixels.view(*tiles.shape, -1)).transpose(0, 1)
+    return torch.bmm(matrix.expand(len(tiles), -1, -1), pixels.view(*tiles.shape, -1))
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, nonzero: Tensor | None = None) -> Tensor:
     """The convolution itself. Tiles with none of the `nonzero` rows are known to give zero."""
     out_channels, in_channels = weight.shape[:2]
-    kernel = (FROM_KERNEL @ weight.reshape(-1, 9).T).view(36, out_channels, in_channels).mT
+    kernel = (FROM_KERNEL @ weight.reshape(-1, 9).T).view(36, out_channels, in_channels)
     output = empty_map(x.shape[0], out_channels, *x.shape[2:])
     if nonzero is not None:
         output.zero_()
     table, output_table = rows(x), rows(output)
     for sources, targets in _chunks(x, max(in_channels, out_channels), nonzero):
-        products = torch.bmm(_transformed(FROM_INPUT, table, sources), kernel)  # [36, T, K]
+        products = grouped_product(_transformed(FROM_INPUT, table, sources), kernel)  # [T, 36, K]
         if bias is not None:
-            products[AT_ONE] += bias
-        pixels = torch.bmm(TO_OUTPUT.expand(len(sources), -1, -1), products.transpose(0, 1)).view(-1, out_channels)
+            products[:, AT_ONE] += bias
+        pixels = torch.bmm(TO_OUTPUT.expand(len(sources), -1, -1), products).view(-1, out_channels)
         index = targets.flatten()
         if (index < 0).any():
             inside = (index >= 0).nonzero()[:, 0]
@@ -90,7 +91,8 @@ def _weight_gradient(x: Tensor, gradient: Tensor, nonzero: Tensor) -> Tensor:
     table, gradient_table = rows(x), rows(gradient)
     total = x.new_zeros(36, out_channels, in_channels)
     for sources, targets in _chunks(x, max(in_channels, out_channels), nonzero):
-        total.baddbmm_(_transformed(TO_OUTPUT.T, gradient_table, targets).mT, _transformed(FROM_INPUT, table, sources))
+        for_products = _transformed(TO_OUTPUT.T, gradient_table, targets)
+        total += grouped_outer_products(for_products, _transformed(FROM_INPUT, table, sources))
     return (total.view(36, -1).T @ FROM_KERNEL).view(out_channels, in_channels, 3, 3)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision import ops
 
-from backbone.fast import winograd
+from backbone.fast import products, winograd
 from backbone.fast.conv import conv_norm, linear, relu6_
 from backbone.fast.memory import SMALL, SPARE, Recycler
 from network_files import RPNHead
@@ -27,13 +27,24 @@ def assert_equal_with_gradients(fast, plain, inputs, mask=1):
         assert_near(a, b)
 
 
+@pytest.fixture(params=["MKL", "oneDNN", "oneDNN in chunks"])
+def library(request, monkeypatch):
+    """Either is tested on any processor, though each processor uses only one."""
+    if request.param != "MKL" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(products, "ONEDNN", request.param != "MKL")
+    if "chunks" in request.param:
+        monkeypatch.setattr(products, "FRESH", 0)
+        monkeypatch.setattr(products, "CHUNK", 0)
+
+
 def feature_map(*shape):
     return torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
 
 
 @pytest.mark.parametrize("size", [(1, 1), (4, 8), (7, 5), (22, 33)])
 @pytest.mark.parametrize("share_with_gradient", [1, 0.02, 0])
-def test_winograd(size, share_with_gradient, monkeypatch):
+def test_winograd(size, share_with_gradient, monkeypatch, library):
     monkeypatch.setattr(winograd, "CHUNK", 100)
     x, conv = feature_map(2, 5, *size), nn.Conv2d(5, 7, 3, padding=1)
     mask = torch.rand(2, 1, *size) < share_with_gradient
@@ -60,7 +71,7 @@ def norm_in_evaluation(channels):
         (8, {"kernel_size": 3, "padding": 1, "groups": 8}, "ConvolutionBackward0"),
     ],
 )
-def test_convolution_and_norm(make_norm, channels, options, kernel_used):
+def test_convolution_and_norm(make_norm, channels, options, kernel_used, library):
     conv, norm = nn.Conv2d(channels, channels, bias=make_norm is not nn.BatchNorm2d, **options), make_norm(channels)
     for tensor in norm.state_dict().values():
         if tensor.is_floating_point():
@@ -78,7 +89,7 @@ def test_convolution_and_norm(make_norm, channels, options, kernel_used):
     torch.testing.assert_close(norm.state_dict(), plain.state_dict())
 
 
-def test_linear():
+def test_linear(library):
     x, layer = torch.randn(300, 900, requires_grad=True), nn.Linear(900, 400)
     assert_equal_with_gradients(lambda: linear(x, layer), lambda: layer(x), (x, *layer.parameters()))
 
