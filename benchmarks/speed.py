@@ -111,7 +111,6 @@ def peak_memory(name: str, contender: str, task: str, arguments: argparse.Namesp
     if arguments.device.type == "cpu":
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             return fresh.submit(few_rounds, name, contender, task, arguments).result()
-    torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     return few_rounds(name, contender, task, arguments) - before / 1e9
 
@@ -119,9 +118,17 @@ def peak_memory(name: str, contender: str, task: str, arguments: argparse.Namesp
 def few_rounds(name: str, contender: str, task: str, arguments: argparse.Namespace) -> float:
     on_gpu = arguments.device.type == "cuda"
     run = work(build(name, contender, arguments.device), task, arguments, on_gpu)
-    for _ in range(5 if on_gpu else 2):
+    forget_peak(on_gpu)  # building had two models alive
+    for _ in range(5 if on_gpu else 3):
         run()
     return torch.cuda.max_memory_allocated() / 1e9 if on_gpu else megabytes("VmHWM") / 1e3
+
+
+def forget_peak(on_gpu: bool) -> None:
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def backward_flops(gradient: torch.Size, _x: torch.Size, weight: torch.Size, *options: Any, **_: Any) -> int:

@@ -74,8 +74,10 @@ def _conv2d(x: Tensor, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> 
         large = channels >= WINOGRAD_MIN_CHANNELS and x.numel() / channels >= WINOGRAD_MIN_PIXELS_A_CHANNEL * channels
         if geometry == ((3, 3), (1, 1), (1, 1)) and large:
             return WinogradConv.apply(x, weight, bias)
-        if weight.requires_grad and channels > 3:
+        if weight.requires_grad and torch.is_grad_enabled() and channels > 3:
             return DirectConv.apply(x, weight, bias, conv)
+        if weight.numel() > 4 * x.numel():  # torch copies the weight into the map's layout; better the other way round
+            x = x.contiguous()
     return F.conv2d(x, weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
