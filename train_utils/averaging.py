@@ -1,4 +1,4 @@
-"""A moving average of the weights, which scores better than the weights of any one step."""
+"""A moving average of the weights, which evens out their jitter while the learning rate is high."""
 
 import copy
 from typing import Generic, TypeVar
@@ -25,8 +25,9 @@ class WeightAverage(Generic[M]):
         ]
         self._averages, self._sources = ([pair[side] for pair in moving] for side in (0, 1))
 
-    def update(self, step: int) -> None:
-        decay = min(MAX_DECAY, 1 - 1 / (1 + MEMORY * step))
+    def update(self, step: int, lr_factor: float) -> None:
+        """The span shrinks with the rate: once that has decayed, an average would only lag behind."""
+        decay = min(MAX_DECAY, 1 - 1 / (1 + MEMORY * step * lr_factor))
         get_ema_multi_avg_fn(decay)(self._averages, self._sources, None)
 
 

@@ -46,8 +46,9 @@ class Learner:
 
     def step(self, batches: Sequence[Batch], step: int, position: float, signals: Mapping[str, float]) -> Outcome:
         schedule = self.recipe.schedule
+        lr_factor = schedule.lr_factor(position, step)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.recipe.lr * group["lr_factor"] * schedule.lr_factor(position, step)
+            group["lr"] = self.recipe.lr * group["lr_factor"] * lr_factor
         for parameter in self.optimizer.param_groups[1]["params"]:
             parameter.requires_grad_(position >= schedule.frozen_until)
         # A seed a step: the random state is then no more than the step's number, whatever happened in between.
@@ -55,7 +56,7 @@ class Learner:
         with self._input_size(step, position):
             outcome = self.stepper(batches, signals)
         if self.average and outcome.finite:
-            self.average.update(step)
+            self.average.update(step, lr_factor)
         return outcome
 
     @contextmanager
