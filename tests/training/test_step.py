@@ -13,6 +13,7 @@ from backbone.fast import conv
 from faster_rcnn import create_model
 from network_files import rpn_function
 from network_files.fast import roi_align
+from train_utils.averaging import WeightAverage
 from train_utils.distributed import Group
 from train_utils.learner import Learner
 
@@ -69,6 +70,16 @@ def test_a_step_makes_the_host_wait_three_times_whatever_the_batch(count, monkey
     with waits, Copies(waits):
         learner.step(batches, 1, 0.5, {"stop": 0})
     assert waits.seen == ["aten._local_scalar_dense", "aten.nonzero", "tolist"]
+
+
+@pytest.mark.parametrize(("step", "lr_factor", "share_of_the_newest"), [(0, 1, 1), (990, 1, 0.01), (1000, 0.01, 0.5)])
+def test_the_average_spans_more_steps_as_they_add_up_and_fewer_as_the_rate_falls(step, lr_factor, share_of_the_newest):
+    layer = torch.nn.Linear(1, 1)
+    torch.nn.init.zeros_(layer.bias)
+    average = WeightAverage(layer)
+    torch.nn.init.ones_(layer.bias)
+    average.update(step, lr_factor)
+    assert average.model.bias.item() == pytest.approx(share_of_the_newest)
 
 
 def test_accumulating_equals_one_large_batch():
