@@ -53,19 +53,18 @@ class Learner:
             parameter.requires_grad_(position >= schedule.frozen_until)
         # A seed a step: the random state is then no more than the step's number, whatever happened in between.
         torch.manual_seed(seed_for(self.recipe.seed, step, self.group.rank, 0))
-        with self._input_size(step, position):
+        with self._input_size(step, schedule.size_factor(position, passes=batches[0].part.epoch)):
             outcome = self.stepper(batches, signals)
         if self.average and outcome.finite:
             self.average.update(step, lr_factor)
         return outcome
 
     @contextmanager
-    def _input_size(self, step: int, position: float) -> Iterator[None]:
+    def _input_size(self, step: int, factor: float) -> Iterator[None]:
         transform = self.model.transform
         usual = transform.min_size, transform.max_size, transform.size_divisible
         if self.recipe.augment:  # one size for the whole batch, so that no pixel is spent on padding
             full = transform.min_size[seed_for(self.recipe.seed, step, 0, 1) % len(transform.min_size)]
-            factor = self.recipe.schedule.size_factor(position)
             size = full if factor == 1 else min(full, max(1, round(full * factor / 32)) * 32)
             transform.min_size, transform.max_size = (size,), round(transform.max_size * size / full)
         if self.compiled:

@@ -11,6 +11,7 @@ from typing import Literal
 WARM_UP_FROM = 0.001
 WARM_UP_SHARE = 0.1  # of the run, at most
 COSINE_FLOOR = 0.01
+SMALL_PASSES = 6
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Schedule:
             decay = self.lr_gamma ** sum(position >= milestone for milestone in self.lr_steps)
         return (WARM_UP_FROM + (1 - WARM_UP_FROM) * warmth) * decay
 
-    def size_factor(self, position: float) -> float:
-        """Small images are cheap, and enough for the rough work of the start. The last fifth is at full size."""
-        return self.first_size + (1 - self.first_size) * min(1, position / self.epochs / 0.8) ** 2
+    def size_factor(self, position: float, passes: float) -> float:
+        """Small images are cheap, and enough for the rough work of the start; but they teach the wrong scale.
+
+        So the size is full for the last fifth of the run, and once it has made a few `passes` over the data.
+        """
+        grown = max(position / self.epochs / 0.8, passes / SMALL_PASSES)
+        return self.first_size + (1 - self.first_size) * min(1, grown) ** 2

@@ -58,8 +58,8 @@ class RandomZoom:
     around the picture, shrinks them. A box that the window cuts to less than `min_visible` of its area is dropped.
     """
 
-    closest: float = 0.8
-    furthest: float = 1.25
+    closest: float = 0.75
+    furthest: float = 1.15
     min_visible: float = 0.25
 
     def __call__(self, image: Image.Image, target: Target) -> tuple[Image.Image, Target]:

@@ -22,6 +22,7 @@ from faster_rcnn.training import initial_weights
 from faster_rcnn.training.fitting import fit_to_data
 from faster_rcnn.training.new_run import plan_new_run
 from faster_rcnn.training.recipes import choose_recipe
+from train_utils.schedule import Schedule
 
 CLASS_WEIGHT = "roi_heads.box_predictor.cls_score.weight"
 
@@ -139,3 +140,12 @@ def test_the_tuned_recipe_gives_all_classes_one_box_regressor(trained):
     by_class = load(trained / "last.pth")["model"]["roi_heads.box_predictor.bbox_pred.weight"].unflatten(0, (3, 4))
     assert by_class.abs().sum() > 0
     torch.testing.assert_close(by_class[1], by_class[2])
+
+
+def test_the_input_is_full_size_after_six_passes_or_for_the_last_fifth():
+    schedule = Schedule(100, first_size=0.6)
+    assert schedule.size_factor(position=0, passes=0) == 0.6
+    assert (
+        schedule.size_factor(position=3, passes=3) == schedule.size_factor(position=40, passes=0) == pytest.approx(0.7)
+    )
+    assert schedule.size_factor(position=6, passes=6) == schedule.size_factor(position=80, passes=1) == 1
