@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from backbone.fast.replay import replayed
 from network_files.anchors import AnchorsGenerator
 from network_files.box_heads import FastRCNNPredictor, TwoMLPHead
 from network_files.inputs import check_images, check_targets
@@ -51,7 +50,7 @@ class FasterRCNNBase(nn.Module):
 
     def features(self, batch: Tensor) -> Mapping[str, Tensor]:
         """The backbone's maps by name; a lone map is "0"."""
-        maps = replayed(self.backbone, batch)
+        maps = self.backbone(batch)
         return {"0": maps} if isinstance(maps, Tensor) else maps
 
     @property

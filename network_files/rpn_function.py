@@ -9,7 +9,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import batched_nms
 
 from backbone.fast.conv import conv_norm
@@ -18,7 +17,6 @@ from backbone.weights import accept_old_keys
 from network_files.boxes import BoxCoder, PaddedBoxes, Targets, clip, sides, take
 from network_files.fast.nms import best_survivors
 from network_files.fast.rpn_patches import patches_pay, predict_at
-from network_files.fast.streams import side_by_side
 from network_files.image_list import ImageList
 from network_files.losses import delta_loss, objectness_loss
 from network_files.matching import Matcher
@@ -124,16 +122,17 @@ class RegionProposalNetwork(nn.Module):
         usable = (sides(boxes) >= MIN_PROPOSAL_SIDE).all(dim=-1) & (scores >= self.score_thresh)
         boxes, scores = boxes.where(usable[..., None], 0), scores.where(usable, -1)  # an empty box suppresses nothing
         top_n = min(self.post_nms_top_n[self._mode], len(levels))
-
-        def survivors(image: int) -> Tensor:
-            if (per_level := self.post_nms_top_n_per_level or top_n) < top_n:
+        index = torch.zeros(len(boxes), top_n, dtype=torch.int64, device=boxes.device)
+        valid = torch.zeros_like(index, dtype=torch.bool)
+        for image in range(len(boxes)):
+            if (self.post_nms_top_n_per_level or top_n) < top_n:
                 kept = batched_nms(boxes[image], scores[image], levels, self.nms_thresh)
-                return _first_of_each_level(kept, levels, per_level)[:top_n]
-            return best_survivors(boxes[image], scores[image], levels, self.nms_thresh, top_n)
-
-        index = pad_sequence(side_by_side(survivors, len(boxes), boxes.device), batch_first=True, padding_value=-1)
-        index = F.pad(index, (0, top_n - index.shape[1]), value=-1)
-        valid = (index >= 0) & take(usable, index)
+                kept = _first_of_each_level(kept, levels, self.post_nms_top_n_per_level or top_n)
+            else:
+                kept = best_survivors(boxes[image], scores[image], levels, self.nms_thresh, top_n)
+            index[image, : len(kept)] = kept[:top_n]
+            valid[image, : len(kept)] = True
+        valid &= take(usable, index)
         return PaddedBoxes(take(boxes, index).where(valid[..., None], 0), valid)
 
     def losses(self, images: ImageList, maps: list[Tensor], anchors: Tensor, targets: Targets) -> dict[str, Tensor]:

@@ -4,15 +4,12 @@ import warnings
 
 import pytest
 import torch
-from network.network_helpers import assert_near, assert_same_detections, photos, random_boxes, targets_for, twins
-from torchvision.ops import nms
+from network.network_helpers import assert_near, assert_same_detections, photos, targets_for, twins
 from toy_data import cli, load, write_toy_data
 
 import faster_rcnn
-from backbone.fast.replay import replayed
 from faster_rcnn import Detector
 from network_files import rpn_function
-from network_files.fast.streams import side_by_side
 from network_files.sampling import BalancedSampler
 from train_utils.run_folder import read_results
 
@@ -43,47 +40,8 @@ def test_detections_and_gradients_are_torchvisions(name, exact):
             assert_near(a.grad, b.grad, 2e-2, key)
 
 
-@pytest.mark.parametrize("half", [False, True])
-@pytest.mark.parametrize("name", ["mobilenet_v2", "resnet50_fpn"])
-@torch.no_grad()
-def test_a_replayed_backbone_equals_the_plain_one_whatever_happens_to_it(name, half, monkeypatch):
-    backbone, replays = twins(name)[0].backbone.cuda(), []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-
-    def count_replays(times, side=96):
-        replays.clear()
-        batches = [torch.rand(1, 3, side, 128, device="cuda") for _ in range(times)]
-        with torch.autocast("cuda", torch.float16, enabled=half):
-            expected = [backbone(batch) for batch in batches]
-            torch.testing.assert_close([replayed(backbone, batch) for batch in batches], expected)
-        return len(replays)
-
-    assert count_replays(5) == 2
-    for parameter in backbone.parameters():
-        parameter.data.mul_(0.9)
-    assert (count_replays(2), count_replays(2, side=64), count_replays(1)) == (2, 0, 1)
-    with backbone.register_forward_hook(lambda *_: None):
-        assert count_replays(9) == 0
-    backbone.load_state_dict({key: value * 0.9 for key, value in backbone.state_dict().items()}, assign=True)
-    assert count_replays(8) == 2
-
-
-def test_nms_side_by_side_equals_nms_in_turn():
-    boxes = torch.stack([random_boxes(3000, 400, 400) for _ in range(12)]).cuda()
-    for _ in range(5):
-        scores = torch.rand(12, 4096, device="cuda") @ torch.rand(4096, 3000, device="cuda")  # still being computed
-
-        def survivors(image, scores=scores):
-            return nms(boxes[image], scores[image], 0.5)
-
-        assert all(map(torch.equal, side_by_side(survivors, 12, boxes.device), map(survivors, range(12))))
-
-
 def test_the_host_waits_as_often_for_six_images_as_for_one(monkeypatch):
-    monkeypatch.setattr(
-        rpn_function, "side_by_side", lambda _, count, device: [torch.arange(99, device=device)] * count
-    )
+    monkeypatch.setattr(rpn_function, "best_survivors", lambda boxes, scores, *_: scores.argsort(descending=True))
     model, waits = faster_rcnn.create_model("resnet50_fpn", 4, min_size=256).cuda(), []
     for count in (1, 1, 6):
         images = photos([(120, 170)] * count)

@@ -6,7 +6,7 @@ from torchvision.ops import batched_nms
 
 def best_survivors(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float, count: int) -> Tensor:
     """Equals `batched_nms(boxes, scores, groups, threshold)[:count]`, whose time grows with the square of its input."""
-    if len(boxes) > 4 * count:
+    if boxes.is_cpu and len(boxes) > 4 * count:
         best = scores.argsort(descending=True, stable=True)[: 2 * count]
         kept = batched_nms(boxes[best], scores[best], groups[best], threshold)
         if len(kept) >= count:
