@@ -33,10 +33,10 @@ def size_and_speed(name: str) -> str:
     return f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f} M parameters, {seconds:.2f} s an image"
 
 
-def trial(name: str, data_path: Path) -> str:
+def trial(name: str, data_path: Path, epochs: int, min_size: int) -> str:
     PRESETS[name] = preset(name, rois=32, proposals=(200, 60))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        options = {"epochs": 1, "batch_size": 2, "min_size": 192}
+        options = {"epochs": epochs, "batch_size": 2, "min_size": min_size}
         last = faster_rcnn.train(data_path=data_path, model=name, output_dir=folder, **options).history[-1]
     return f"validation AP {last['AP']:.3f}, AP50 {last['AP50']:.3f}"
 
@@ -45,11 +45,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", default=[*PRESETS, "timm:resnet18.a1_in1k"])
     parser.add_argument("--data-path", type=Path, help="run the trial, in place of the timing")
+    parser.add_argument("--epochs", type=int, default=1, help="of the trial")
+    parser.add_argument("--min-size", type=int, default=192, help="in the trial")
     arguments = parser.parse_args()
     for name in arguments.models:
-        print(
-            f"{name:24}", trial(name, arguments.data_path) if arguments.data_path else size_and_speed(name), flush=True
-        )
+        if arguments.data_path:
+            result = trial(name, arguments.data_path, arguments.epochs, arguments.min_size)
+        else:
+            result = size_and_speed(name)
+        print(f"{name:24}{result}", flush=True)
 
 
 if __name__ == "__main__":
