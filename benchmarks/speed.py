@@ -119,7 +119,7 @@ def few_rounds(name: str, contender: str, task: str, arguments: argparse.Namespa
     on_gpu = arguments.device.type == "cuda"
     run = work(build(name, contender, arguments.device), task, arguments, on_gpu)
     forget_peak(on_gpu)  # building had two models alive
-    for _ in range(5 if on_gpu else 3):
+    for _ in range(3):
         run()
     return torch.cuda.max_memory_allocated() / 1e9 if on_gpu else megabytes("VmHWM") / 1e3
 

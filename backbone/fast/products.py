@@ -21,15 +21,15 @@ CHUNK = 2**19  # so they are made this many at a time
 def product(table: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Equals `F.linear(table, weight, bias)`: [M, C] and [K, C] -> [M, K]."""
     count, channels = len(table), len(weight)
-    if ONEDNN and (count * channels <= FRESH or count <= channels):
+    if not ONEDNN:
+        output = empty_map(count, channels)
+        return torch.mm(table, weight.T, out=output) if bias is None else torch.addmm(bias, table, weight.T, out=output)
+    if count * channels <= FRESH or count <= channels:
         return _onednn(table, weight, bias)
-    output = empty_map(count, channels)
-    if ONEDNN:
-        step = max(256, CHUNK // channels)
-        for part, out in zip(table.split(step), output.split(step), strict=True):
-            out.copy_(_onednn(part, weight, bias))
-        return output
-    return torch.mm(table, weight.T, out=output) if bias is None else torch.addmm(bias, table, weight.T, out=output)
+    output, step = empty_map(count, channels), max(256, CHUNK // channels)
+    for part, out in zip(table.split(step), output.split(step), strict=True):
+        out.copy_(_onednn(part, weight, bias))
+    return output
 
 
 def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
