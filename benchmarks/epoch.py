@@ -1,6 +1,7 @@
 """One epoch with loading, a checkpoint and an evaluation: a plain torchvision loop, and our command."""
 
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchvision.ops import box_convert
 import faster_rcnn
 from backbone.stages import body_of, train_last_stages
 from benchmarks.reference import torchvision_model
+from faster_rcnn.model_settings import Norm
 from faster_rcnn.models import build_model
 from faster_rcnn.presets import preset
 from faster_rcnn.weights import fetch, load_into
@@ -25,30 +27,36 @@ from train_utils.transforms import Compose, RandomHorizontalFlip, ToTensor
 LR = 1e-4
 
 
-def our_epoch(name: str, data_path: Path, device: torch.device, init: str = "imagenet", batch_size: int = 4) -> None:
+@dataclass(frozen=True)
+class Epoch:
+    """What both contenders train."""
+
+    model: str
+    data_path: Path
+    device: torch.device
+    init: str = "imagenet"
+    batch_size: int = 4
+    norm: Norm = "frozen"
+
+
+def our_epoch(epoch: Epoch) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        options: dict[str, Any] = {
-            "recipe": "classic",
-            "init": init,
-            "norm": "frozen",
-            "epochs": 1,
-            "batch_size": batch_size,
-            "lr": LR,
-        }
-        faster_rcnn.train(data_path=data_path, model=name, output_dir=folder, device=str(device), **options)
+        options: dict[str, Any] = vars(epoch) | {"device": str(epoch.device)}
+        faster_rcnn.train(recipe="classic", epochs=1, lr=LR, output_dir=folder, **options)
 
 
-def plain_epoch(name: str, data_path: Path, device: torch.device, init: str = "imagenet", batch_size: int = 4) -> None:
+def plain_epoch(epoch: Epoch) -> None:
+    data_path, device, settings = epoch.data_path, epoch.device, preset(epoch.model, norm=epoch.norm)
     train = VOCDataSet(data_path, transforms=Compose([ToTensor(), RandomHorizontalFlip()]))
     val = VOCDataSet(data_path, transforms=ToTensor(), txt_name="val.txt")
-    model = torchvision_model(preset(name), len(train.classes) + 1).to(device)
-    load_into(model, fetch(init, name), None)
-    model.backbone.body.stage_ends = body_of(build_model(preset(name), 2)).stage_ends
+    model = torchvision_model(settings, len(train.classes) + 1).to(device)
+    load_into(model, fetch(epoch.init, epoch.model), None)
+    model.backbone.body.stage_ends = body_of(build_model(settings, 2)).stage_ends
     train_last_stages(model.backbone.body, 3)  # as our recipe does
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], LR, momentum=0.9)
     scaler = torch.GradScaler(device.type, enabled=device.type == "cuda")
     workers = default_workers(device)
-    batches = GroupedBatchSampler(RandomSampler(train), create_aspect_ratio_groups(train, 3), batch_size)
+    batches = GroupedBatchSampler(RandomSampler(train), create_aspect_ratio_groups(train, 3), epoch.batch_size)
     for images, targets in DataLoader(train, batch_sampler=batches, num_workers=workers, collate_fn=train.collate_fn):
         with autocast(device, True):
             moved = [{key: value.to(device) for key, value in target.items()} for target in targets]

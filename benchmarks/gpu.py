@@ -1,15 +1,17 @@
-"""Everything that only a GPU can show, in under 8 minutes, with no download.
+"""Everything that only a GPU can show, in under 10 minutes. It needs no data set, no download and no test tool.
 
-    python benchmarks/gpu.py [--data-path BCCD] [PART ...]
+    python benchmarks/gpu.py [PART ...]
     python benchmarks/gpu.py --rehearse        all of it at a tiny size on the CPU, with a tape in place of CUDA graphs
 
-Each part has a process and a time limit of its own, so the others go on if one fails. The rows compare ours with
-torchvision under float16 autocast, with one more of our fast paths switched on in each line.
+Each part has a process and a time limit of its own, so the others go on if one fails, and each figure is printed as
+soon as it is known. The rows compare ours with torchvision under float16 autocast, with the batch size, batch norm and
+frozen layers of the training scripts. Each row switches on one more of our fast paths.
 """
 
 import argparse
 import contextlib
 import gc
+import io
 import os
 import subprocess
 import sys
@@ -29,32 +31,32 @@ from torchvision.transforms.functional import to_pil_image
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import faster_rcnn
+import train_mobilenet
+import train_resnet50_fpn
+from backbone.stages import body_of, train_last_stages
 from benchmarks import speed
-from benchmarks.epoch import our_epoch, plain_epoch
+from benchmarks.epoch import Epoch, our_epoch, plain_epoch
 from benchmarks.tape import graphs_on_the_cpu
 from data_utils.formats.writers import write_dataset
 from data_utils.pictures.images import load_annotated
+from data_utils.synthetic import write_demo_data
 from faster_rcnn.presets import PRESETS, preset
-from network_files.fast.replay import runner_of
+from faster_rcnn.settings import TrainSettings
+from faster_rcnn.training.recipes import complete_recipe
+from network_files.fast.replay import REPEATS, replayer
 from train_utils.batches import BatchPlan
 from train_utils.dataset import VOCDataSet
 from train_utils.loader import Loader, Source
+from train_utils.recipe import Recipe
 from train_utils.transforms import augmentation
 
-# The parts, and the most seconds for each.
-PARTS = {
-    "resnet50_fpn": 60,
-    "mobilenet_v2": 45,
-    "mobilenet_v2_fpn": 40,
-    "training": 70,
-    "epoch": 110,
-    "loader": 25,
-    "tests": 120,
-}
-SWITCHES = ("nms", "matcher", "cudnn", "graphs")
+# The parts, and the most seconds for each: about twice what a recent GPU should need.
+PARTS = {"resnet50_fpn": 120, "mobilenet_v2": 100, "mobilenet_v2_fpn": 80, "training": 120, "epoch": 150, "loader": 30}
+RECIPES = {"resnet50_fpn": train_resnet50_fpn.RECIPE, "mobilenet_v2": train_mobilenet.RECIPE}
+KERNELS = ("nms", "matcher")
 GOALS = {"training": 3, "inference": 4}
-WARM_UP = 8  # calls, after which the kernels and a graph have had their trials
-KNOWN_AP50 = 0.80  # on BCCD's val, from the same training on a CPU
+WARM_UP = REPEATS + 2  # calls, after which the kernels and a graph have had their trials
+LEAST_AP50 = 0.9  # in the part "training", where a CPU gets 1.00
 VOC_SHAPES = {
     (500, 375): 0.45,
     (500, 333): 0.2,
@@ -67,26 +69,46 @@ VOC_SHAPES = {
 TINY: dict[str, Any] = {"min_size": 64, "max_size": 96, "pre_nms_proposals": (50, 50), "proposals": (20, 20), "rois": 8}
 
 
+def recipe_of(name: str) -> Recipe:
+    """Settle the recipe of a model's training script, or else its tuned one, as a run from pretrained weights does."""
+    recipe = RECIPES.get(name) or PRESETS[name].tuned
+    return complete_recipe(recipe, TrainSettings(), pretrained=True, images=5717, processes=1)
+
+
+def contenders(name: str, device: torch.device) -> tuple[Any, Any]:
+    """Build torchvision's model and ours, with equal weights and with the layers frozen that the recipe freezes."""
+    recipe = recipe_of(name)
+    theirs, ours = (speed.build(name, who, device, False, recipe.norm) for who in ("torchvision", "ours"))  # type: ignore[arg-type]
+    train_last_stages(body_of(ours), recipe.trainable_layers or 0)
+    with torch.no_grad():
+        ours.roi_heads.box_predictor.cls_score.weight *= 20  # or all scores are tied, and rounding decides the best
+    theirs.load_state_dict(ours.state_dict())
+    for parameter, own in zip(theirs.parameters(), ours.parameters(), strict=True):
+        parameter.requires_grad_(own.requires_grad)
+    return theirs, ours
+
+
 def rows(name: str, arguments: argparse.Namespace) -> None:
-    device, on_gpu = arguments.device, not arguments.rehearse
+    on_gpu, recipe = not arguments.rehearse, recipe_of(name)
+    arguments.batch_size = recipe.batch_size if on_gpu else 2
     for task, goal in GOALS.items():
-        print(f"{name}, {task}: the goal is {goal}x")
-        seconds: dict[str, float] = {}
-        for contender in ("torchvision", "ours"):
-            model = speed.build(name, contender, device, pretrained=False)
-            work = speed.work(model, task, arguments, on_gpu)
-            for count in range(len(SWITCHES) + 1) if contender == "ours" else [0]:
-                line = f"+ {SWITCHES[count - 1]}" if count else contender
-                os.environ["FASTER_RCNN_SKIP"] = ",".join(["cpu", *SWITCHES[count:]])
-                seconds[line] = _report(line, work, seconds.get("torchvision"), arguments)
-            if contender == "ours":
-                print(f"  ({runner_of(model).replays} passes were replayed)")
-            if contender == "ours" and task == "inference":
-                detector = faster_rcnn.Detector(model, [str(label) for label in range(1, speed.NUM_CLASSES)])
-                photo = to_pil_image(speed.photos(arguments.data_path, 1, device)[0][0])
-                _report("Detector.predict", partial(detector.predict, photo), seconds["torchvision"], arguments)
-                del detector
-            del model, work
+        detail = f" at batch {arguments.batch_size} with {recipe.norm} batch norm" if task == "training" else ""
+        print(f"{name}, {task}{detail}: the goal is {goal}x")
+        theirs, ours = contenders(name, arguments.device)
+        baseline = _report("torchvision", speed.work(theirs, task, arguments, on_gpu), None, arguments)
+        del theirs
+        work = speed.work(ours, task, arguments, on_gpu)
+        for count, line in enumerate(("ours", *(f"+ {kernel}" for kernel in KERNELS))):
+            os.environ["FASTER_RCNN_SKIP"] = ",".join(["cpu", *KERNELS[count:]])
+            _report(line, work, baseline, arguments)
+        if task == "inference":
+            photo = to_pil_image(speed.photos(arguments.data_path, 1, arguments.device)[0][0])
+            classes = [str(label) for label in range(1, speed.NUM_CLASSES)]
+            for line, cuda_graph in (("Detector.predict", False), ("+ cuda_graph", True)):
+                detector = faster_rcnn.Detector(ours, classes, cuda_graph=cuda_graph)
+                _report(line, partial(detector.predict, photo), baseline, arguments)
+            print(f"  ({replayer.replays} passes were replayed)")
+        del ours, work
 
 
 def _report(line: str, work: speed.Work, theirs: float | None, arguments: argparse.Namespace) -> float:
@@ -94,7 +116,7 @@ def _report(line: str, work: speed.Work, theirs: float | None, arguments: argpar
     if not arguments.rehearse:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    for _ in range(WARM_UP if not arguments.rehearse or line == "+ graphs" else 0):
+    for _ in range(WARM_UP if not arguments.rehearse or "graph" in line else 0):
         work()
     seconds, memory = speed.medians({line: work}, arguments)[line], ""
     if not arguments.rehearse:  # a replay allocates nothing, so only the second figure shows all that a graph holds
@@ -105,29 +127,33 @@ def _report(line: str, work: speed.Work, theirs: float | None, arguments: argpar
 
 
 def training(arguments: argparse.Namespace, folder: Path) -> None:
-    """From random weights, so that nothing is downloaded."""
-    data = _mixed_shapes(arguments, folder, 16) if arguments.rehearse else arguments.data_path
-    options: dict[str, Any] = {"epochs": 2, "min_size": 64} if arguments.rehearse else {"epochs": 10, "min_size": 256}
-    run = faster_rcnn.train(
-        data_path=data, init="none", output_dir=folder / "run", device=str(arguments.device), **options
-    )
-    scored = faster_rcnn.validate(weights_path=run.last, output_dir=folder / "scores", device=str(arguments.device))
-    print(f"AP50 {run.history[-1]['AP50']:.3f}, and {scored.coco['AP50']:.3f} from `validate`; on a CPU, {KNOWN_AP50}")
-    if not arguments.rehearse and min(run.history[-1]["AP50"] or 0, scored.coco["AP50"] or 0) < KNOWN_AP50 - 0.08:
-        sys.exit("That is too low.")
+    """Train on the demo's pictures from random weights, and fail unless the model learns them."""
+    data, device = folder / "demo", str(arguments.device)
+    images, epochs, min_size = (16, 2, 64) if arguments.rehearse else (400, 8, 192)
+    write_demo_data(data, train=images, val=images // 8)
+    options: dict[str, Any] = {"init": "none", "epochs": epochs, "min_size": min_size, "device": device}
+    run = faster_rcnn.train(data_path=data, output_dir=folder / "run", **options)
+    scored = faster_rcnn.validate(weights_path=run.last, output_dir=folder / "scores", device=device)
+    print(f"AP50 {run.history[-1]['AP50']:.3f}, and {scored.coco['AP50']:.3f} from `validate`")
+    if not arguments.rehearse and min(run.history[-1]["AP50"] or 0, scored.coco["AP50"] or 0) < LEAST_AP50:
+        sys.exit(f"That is below {LEAST_AP50}.")
 
 
 def epoch(arguments: argparse.Namespace, folder: Path) -> None:
-    name, count = "resnet50_fpn", 4 if arguments.rehearse else 2000
-    data, weights, seconds = _mixed_shapes(arguments, folder, count), folder / "backbone.pth", {}
+    name, weights = "resnet50_fpn", folder / "backbone.pth"
+    recipe = recipe_of(name)
+    count, batch_size = (4, 2) if arguments.rehearse else (800, recipe.batch_size)
     torch.save(speed.build(name, "ours", torch.device("cpu"), pretrained=False).backbone.body.state_dict(), weights)
+    data = _mixed_shapes(arguments, folder, count)
+    job = Epoch(name, data, arguments.device, str(weights), batch_size, recipe.norm)  # type: ignore[arg-type]
+    print(f"{name}, an epoch of {count} photos of mixed shapes, with start, loading and evaluation: the goal is 2.5x")
+    seconds = {}
     for contender, run in (("torchvision", plain_epoch), ("ours", our_epoch)):
         began = time.perf_counter()
-        run(name, data, arguments.device, str(weights), arguments.batch_size)
+        with contextlib.redirect_stdout(io.StringIO()):
+            run(job)
         seconds[contender] = time.perf_counter() - began
-    print(f"{name}, an epoch of {count} photos of mixed shapes, with loading and evaluation: the goal is 2.5x")
-    for contender, own in seconds.items():
-        print(f"  {contender:18}{own:8.1f} s  {seconds['torchvision'] / own:5.2f}x")
+        print(f"  {contender:18}{seconds[contender]:8.1f} s  {seconds['torchvision'] / seconds[contender]:5.2f}x")
 
 
 def loader(arguments: argparse.Namespace, folder: Path) -> None:
@@ -146,13 +172,8 @@ def loader(arguments: argparse.Namespace, folder: Path) -> None:
     print(f"A batch of 8 from {workers} workers every {each:.1f} ms, {own:.1f} of them in this process: the goal is 45")
 
 
-def tests(arguments: argparse.Namespace, _folder: Path) -> None:
-    words = ["-m", "cuda", "-k", "not compile", "-q", "-p", "no:cacheprovider", "tests/test_cuda.py"]
-    sys.exit(subprocess.call([sys.executable, "-m", "pytest", *words], cwd=Path(__file__).parents[1]))
-
-
 def _mixed_shapes(arguments: argparse.Namespace, folder: Path, count: int) -> Path:
-    """BCCD's photos at VOC's sizes: `count` for training, and a quarter as many for validation."""
+    """Write the photos again at VOC's sizes: `count` for training, and a quarter as many for validation."""
     source, random, photos = VOCDataSet(arguments.data_path), np.random.default_rng(0), []
     for number, size in enumerate(random.choice([*VOC_SHAPES], count + count // 4, p=[*VOC_SHAPES.values()]).tolist()):
         record, path = source.images[number % len(source)], folder / f"{number}.jpg"
@@ -175,7 +196,7 @@ def _rehearsal() -> Iterator[None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; unset: all")
-    parser.add_argument("--data-path", type=Path, default=Path("bccd"), help="as `faster-rcnn download bccd` leaves it")
+    parser.add_argument("--data-path", type=Path, help="photos to time, with a train split; unset: generated pictures")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -183,30 +204,38 @@ def main() -> None:
         parser.error(f"there is no part called {unknown.pop()}")
     if not (arguments.rehearse or torch.cuda.is_available()):
         parser.error("PyTorch finds no GPU. Without one, try --rehearse")
-    if not arguments.data_path.is_dir():
-        parser.error(f"there is no data at {arguments.data_path}: run `faster-rcnn download bccd`, or give --data-path")
     arguments.device = torch.device("cpu" if arguments.rehearse else "cuda")
-    arguments.batch_size, arguments.rounds, arguments.seconds = (2, 1, 0) if arguments.rehearse else (8, 10, 0.5)
-    if arguments.inside:
-        with tempfile.TemporaryDirectory() as folder, _rehearsal() if arguments.rehearse else contextlib.nullcontext():
-            [part] = arguments.parts
-            if part in PRESETS:
-                rows(part, arguments)
-            else:
-                globals()[part](arguments, Path(folder))
-        return
+    arguments.rounds, arguments.seconds = (1, 0) if arguments.rehearse else (10, 0.5)
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.inside:
+            run_part(arguments, Path(folder))
+        else:
+            run_all(arguments, Path(folder))
 
-    print(
-        f"torch {torch.__version__} on {'the CPU' if arguments.rehearse else torch.cuda.get_device_name()}", flush=True
-    )
+
+def run_part(arguments: argparse.Namespace, folder: Path) -> None:
+    [part] = arguments.parts
+    with _rehearsal() if arguments.rehearse else contextlib.nullcontext():
+        if part in PRESETS:
+            rows(part, arguments)
+        else:
+            {"training": training, "epoch": epoch, "loader": loader}[part](arguments, folder)
+
+
+def run_all(arguments: argparse.Namespace, folder: Path) -> None:
+    chip = "the CPU" if arguments.rehearse else torch.cuda.get_device_name()
+    print(f"torch {torch.__version__} on {chip}", flush=True)
+    data = arguments.data_path or folder / "data"
+    if arguments.data_path is None:
+        write_demo_data(data, train=100, val=4, size=400)
     failed, began = [], time.monotonic()
     for part in arguments.parts or PARTS:
         print(f"\n== {part}, at {time.monotonic() - began:.0f} s", flush=True)
-        words = [part, "--inside", "--data-path", str(arguments.data_path), *["--rehearse"] * arguments.rehearse]
+        command = [sys.executable, "-u", __file__, part, "--inside", "--data-path", str(data)]
+        if arguments.rehearse:
+            command.append("--rehearse")
         try:
-            subprocess.run(
-                [sys.executable, "-u", __file__, *words], timeout=PARTS[part] * (1 + 4 * arguments.rehearse), check=True
-            )
+            subprocess.run(command, timeout=None if arguments.rehearse else PARTS[part], check=True)
         except subprocess.SubprocessError as error:
             failed.append(f"{part} ({'out of time' if isinstance(error, subprocess.TimeoutExpired) else 'see above'})")
     print(f"\nDone in {time.monotonic() - began:.0f} s.", flush=True)

@@ -27,7 +27,7 @@ from torchvision.transforms.functional import to_tensor
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from backbone.fast.sequence import BATCH_NORMS
-from benchmarks.epoch import our_epoch, plain_epoch
+from benchmarks.epoch import Epoch, our_epoch, plain_epoch
 from benchmarks.memory import megabytes
 from benchmarks.reference import torchvision_model
 from data_utils.dataset import load_dataset
@@ -38,6 +38,7 @@ from faster_rcnn.exporting.checked import agree
 from faster_rcnn.exporting.formats import to_onnx
 from faster_rcnn.exporting.int8 import quantised
 from faster_rcnn.inference.onnx_engine import session
+from faster_rcnn.model_settings import Norm
 from faster_rcnn.models import build_model
 from faster_rcnn.presets import preset
 from faster_rcnn.weights import fetch, load_into
@@ -68,16 +69,17 @@ def photos(data_path: Path, count: int, device: torch.device) -> tuple[list[Any]
     return images, targets
 
 
-def build(name: str, contender: str, device: torch.device, pretrained: bool = True) -> Any:
-    """An ImageNet backbone, or a random one with fitting batch-norm statistics, under seeded heads."""
+def build(name: str, contender: str, device: torch.device, pretrained: bool = True, norm: Norm | None = None) -> Any:
+    """Build seeded heads on an ImageNet backbone, or on a random one with fitting batch-norm statistics."""
     torch.manual_seed(0)
-    model = build_model(preset(name), NUM_CLASSES)
+    settings = preset(name, norm=norm)
+    model = build_model(settings, NUM_CLASSES)
     if pretrained:
         load_into(model, fetch("imagenet", name), None)
     else:
         fit_statistics(model.backbone)
     if contender != "ours":
-        state, model = model.state_dict(), torchvision_model(preset(name), NUM_CLASSES)
+        state, model = model.state_dict(), torchvision_model(settings, NUM_CLASSES)
         model.load_state_dict(state)
     if contender == "torchvision, tuned":
         model.to(memory_format=torch.channels_last)
@@ -223,7 +225,7 @@ def compare_epochs(arguments: argparse.Namespace) -> None:
     for contender, epoch in (("torchvision", plain_epoch), ("ours", our_epoch)):
         began = time.perf_counter()
         with contextlib.redirect_stdout(io.StringIO()):
-            epoch(name, arguments.data_path, arguments.device)
+            epoch(Epoch(name, arguments.data_path, arguments.device))
         seconds[contender] = time.perf_counter() - began
         print(f"  {contender:20}{seconds[contender]:8.1f} s {seconds['torchvision'] / seconds[contender]:5.2f}x")
 

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from backbone.fast.fixed_shapes import NotFixed
-from network_files.fast import graphs
+from network_files.fast import replay
 
 aten = torch.ops.aten
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
@@ -33,10 +33,10 @@ def makes_the_host_wait(operation: Any, arguments: Any) -> bool:
 class Tape(TorchDispatchMode):
     """In place of a `CudaGraph`."""
 
-    def __init__(self, work: Callable[[], object], _device: torch.device, _sibling: object) -> None:
+    def __init__(self, work: Callable[[], object], _device: torch.device) -> None:
         super().__init__()
         self.calls: list[tuple[Any, Any, Any, Any]] = []
-        work()  # the rehearsal
+        work()  # the warm-up
         with _NoReading(), self:
             work()
 
@@ -47,7 +47,7 @@ class Tape(TorchDispatchMode):
             raise NotFixed("values are uploaded from the host")
         result = operation(*args, **(kwargs or {}))
         if not operation.is_view:
-            # Aliases, since autograd may later give a tensor another shape or other memory in place.
+            # Aliases, since an in-place operation may later give a tensor another shape.
             self.calls.append((operation, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))))
         return result
 
@@ -71,16 +71,7 @@ class _NoReading(TorchFunctionMode):
 
 @contextmanager
 def graphs_on_the_cpu() -> Iterator[None]:
-    """With the GPU's code in place of our CPU kernels, and with a clock by which every replay pays."""
-
-    def seconds(work: Callable[[], object], *_: object) -> int:
-        work()
-        return next(ticks)
-
-    ticks, skipped = iter(range(10**9)), f"cpu,{os.getenv('FASTER_RCNN_SKIP', '')}"
-    with (
-        mock.patch.dict(graphs.RECORDERS, cpu=Tape),
-        mock.patch.dict(os.environ, FASTER_RCNN_SKIP=skipped),
-        mock.patch("backbone.fast.trial.seconds", seconds),
-    ):
+    """Record on a tape, with the GPU's code in place of our CPU kernels."""
+    skipped = f"cpu,{os.getenv('FASTER_RCNN_SKIP', '')}"
+    with mock.patch.dict(replay.RECORDERS, cpu=Tape), mock.patch.dict(os.environ, FASTER_RCNN_SKIP=skipped):
         yield

@@ -45,18 +45,19 @@ class Detector:
         score_threshold: the default confidence threshold: the one with the best F1 in validation, or else 0.5.
     """
 
-    def __init__(self, model: "nn.Module | Engine", classes: Sequence[str] = ()) -> None:
+    def __init__(self, model: "nn.Module | Engine", classes: Sequence[str] = (), *, cuda_graph: bool = False) -> None:
         """Wrap a model that you have built or trained. For a file, use `load`.
 
         Args:
             model: a detector module, which stays on its device.
             classes: the names of its labels from 1, without the background.
+            cuda_graph: replay the model as a CUDA graph while the images keep their shape, as in a video.
         """
         self.engine: Any = model
         if hasattr(model, "state_dict"):
             from faster_rcnn.inference.torch_engine import TorchEngine
 
-            self.engine = TorchEngine.of(cast("nn.Module", model), classes)
+            self.engine = TorchEngine.of(cast("nn.Module", model), classes, cuda_graph=cuda_graph)
         self.classes: tuple[str, ...] = self.engine.classes
         self.score_threshold: float = self.engine.score_threshold or THRESHOLD_WITHOUT_VALIDATION
 
@@ -77,8 +78,8 @@ class Detector:
             device: "cpu", "cuda", "cuda:1" or "mps". The default is CUDA if it can be used.
             classes: names, or a JSON file of them, for weights that do not store their own.
             options: `model` is a preset's name, or a module to load into where no preset can rebuild the model. `amp`,
-                `min_size`, `max_size`, `max_detections`, `nms_threshold`, `proposals` and `norm_eps` are as the flags
-                of `faster-rcnn predict`.
+                `cuda_graph`, `min_size`, `max_size`, `max_detections`, `nms_threshold`, `proposals` and `norm_eps` are
+                as the flags of `faster-rcnn predict`.
         """
         names = class_names(classes)
         detector = cls(load_engine(Path(path), device, classes=names, **options))

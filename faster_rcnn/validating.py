@@ -1,7 +1,7 @@
 """The work of `validate`: a split's detections, from a model or a file, then scores and a report."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -153,9 +153,11 @@ def detect_all(engine: Engine, images: ImageSet, cap: int, settings: Settings, g
         engine.settings = engine.settings.changed(max_detections=cap, proposals=settings.proposals)
         configure(engine.model, engine.settings)
         workers = default_workers(group.device) if settings.workers is None else settings.workers
-        dataset = DetectionDataset(images)
+        dataset, amp = DetectionDataset(images), False
+        with suppress(BadFile):  # the loader will report it
+            amp = engine.uses_float16(load_annotated(images[0]))
         with closing(Loader(group.device, min(workers, len(images)), val=Source(dataset))) as loader:
-            options = group, engine.uses_float16, loader, settings.batch_size or 0
+            options = group, amp, loader, settings.batch_size or 0
             evaluation = Validator(dataset, engine.classes, *options, with_loss=False).detect(engine.model)
         assert evaluation is not None  # nothing interrupts it
         return evaluation

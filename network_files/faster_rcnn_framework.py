@@ -3,17 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from backbone.fast.folding import folding_at_once
-from backbone.fast.guard import is_unchanged
 from network_files.anchors import AnchorsGenerator
 from network_files.box_heads import FastRCNNPredictor, TwoMLPHead
-from network_files.boxes import Targets
+from network_files.boxes import PaddedBoxes, Targets
 from network_files.cached_features import cached_features
-from network_files.fast.replay import Stages, observed, quickest_stages
 from network_files.image_list import ImageList
 from network_files.inputs import check_images, check_targets
 from network_files.roi_head import RoIHeads
@@ -23,6 +21,14 @@ from network_files.transform import GeneralizedRCNNTransform
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class Stages(NamedTuple):
+    """What the RPN and the RoI heads make of a batch."""
+
+    proposals: PaddedBoxes
+    detections: list[dict[str, Tensor]]  # in evaluation; in the pixels of the batch
+    losses: dict[str, Tensor]  # if there are targets
 
 
 class FasterRCNNBase(nn.Module):
@@ -57,7 +63,7 @@ class FasterRCNNBase(nn.Module):
             check_targets(targets, len(images), self.num_classes)
 
         batch, truth = self.transform(images, targets)
-        _, detections, losses = quickest_stages(self, batch, truth, cached_features(targets, batch))
+        _, detections, losses = self.stages(batch, truth, *cached_features(targets, batch))
 
         if self.training:
             return losses
@@ -65,7 +71,7 @@ class FasterRCNNBase(nn.Module):
         return self.transform.postprocess(detections, batch.image_sizes, original_sizes)
 
     def stages(self, batch: ImageList, truth: Targets | None, *cached: Tensor) -> Stages:
-        """Faster R-CNN itself. `quickest_stages` calls this, or on a GPU replays it as a CUDA graph."""
+        """Run Faster R-CNN itself on a resized batch: the backbone, the RPN and the RoI heads."""
         features = self.features(batch.tensors, *cached)
         proposals, rpn_losses = self.rpn(batch, features, truth)
         detections, roi_losses = self.roi_heads(features, proposals, batch, truth)
@@ -88,11 +94,6 @@ def examine(
 ) -> tuple[Stages, list[tuple[int, int]]]:
     """A pass in evaluation, with what `forward` drops; and the images' sizes in the batch, for the proposals."""
     arguments = (images,) if targets is None else (images, targets)
-    if is_unchanged([model]):
-        with observed() as inside:
-            detections = model(*arguments)
-        assert inside.stages and inside.batch
-        return inside.stages._replace(detections=detections), inside.batch.image_sizes
     with recording(transform=model.transform, rpn=model.rpn, roi_heads=model.roi_heads) as seen:
         detections = model(*arguments)
     (proposals, rpn_losses), roi_losses = seen["rpn"], seen["roi_heads"][1]

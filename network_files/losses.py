@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-PADDING = -100
-
 
 def objectness_loss(logits: Tensor, positive: Tensor, valid: Tensor) -> Tensor:
     """The RPN's L_cls, over [N, S] sampled anchors: -log p for a positive one, and -log(1 - p) for a negative."""
@@ -21,8 +19,8 @@ def objectness_loss(logits: Tensor, positive: Tensor, valid: Tensor) -> Tensor:
 
 
 def class_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The RoI heads' L_cls, over [R, K] logits: -log softmax(logits)[label]. The label PADDING does not count."""
-    return F.cross_entropy(logits.float(), labels, ignore_index=PADDING)
+    """The RoI heads' L_cls, over [R, K] logits: -log softmax(logits)[label]."""
+    return F.cross_entropy(logits.float(), labels)
 
 
 def delta_loss(deltas: Tensor, targets: Tensor, positive: Tensor, count: Tensor | int) -> Tensor:

@@ -12,7 +12,7 @@ from backbone.fast.fixed_shapes import entries, holds, shapes_are_fixed
 from network_files.boxes import BoxCoder, PaddedBoxes, Targets, clip, sides, take
 from network_files.image_list import ImageList
 from network_files.inputs import check_scores
-from network_files.losses import PADDING, class_loss, delta_loss
+from network_files.losses import class_loss, delta_loss
 from network_files.matching import Matcher
 from network_files.nms import best_first, survivors, voted
 from network_files.roi_pooling import pool_rois
@@ -99,8 +99,8 @@ class RoIHeads(nn.Module):
         matches = self.matcher(targets.boxes, candidates)
         sample = self.sampler(matches.positive & valid, matches.negative & valid)
 
-        image, slot = self._rois(sample.valid)  # from here on, [R]
-        candidate, positive, counts = sample.index[image, slot], sample.positive[image, slot], sample.valid[image, slot]
+        image, slot = sample.valid.nonzero(as_tuple=True)  # from here on, [R]
+        candidate, positive = sample.index[image, slot], sample.positive[image, slot]
         rois, target = candidates[image, candidate], matches.target[image, candidate]
         labels = targets.labels[image, target].where(positive, 0)
         regression_targets = self.box_coder.encode(targets.boxes[image, target], rois)
@@ -108,14 +108,14 @@ class RoIHeads(nn.Module):
         logits, deltas = self.predict(features, rois, image, images)
         own_deltas = take(deltas, labels[:, None])[:, 0]  # each class has its own; only the right one's learn
         return {
-            "loss_classifier": class_loss(logits, labels.where(counts, PADDING)),
-            "loss_box_reg": delta_loss(own_deltas, regression_targets, positive, counts.sum() / self.box_loss_weight),
+            "loss_classifier": class_loss(logits, labels),
+            "loss_box_reg": self.box_loss_weight * delta_loss(own_deltas, regression_targets, positive, len(labels)),
         }
 
     def detect(
         self, features: Mapping[str, Tensor], proposals: PaddedBoxes, images: ImageList
     ) -> list[dict[str, Tensor]]:
-        image, slot = self._rois(proposals.valid)
+        image, slot = entries(proposals.valid)
         rois = proposals.boxes[image, slot]
         for _ in range(self.refinements):
             rois = self.refined(rois, *self.predict(features, rois, image, images), images.limits[image])
@@ -160,9 +160,3 @@ class RoIHeads(nn.Module):
             "labels": take(labels, index) * kept,
             "scores": take(scores, index).where(kept, 0),
         }
-
-    def _rois(self, valid: Tensor) -> tuple[Tensor, ...]:
-        """The image and the slot of each RoI. With fixed shapes, padding comes along, which batch norm must not see."""
-        if shapes_are_fixed() and any(isinstance(one, nn.BatchNorm2d) and one.training for one in self.modules()):
-            holds(valid)
-        return entries(valid)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import ops
 
-from backbone.fast.fixed_shapes import constant
+from backbone.fast.fixed_shapes import constant, refuse_fixed_shapes
 from backbone.fast.guard import fast_paths_allowed, is_stock
 from network_files.boxes import area
 from network_files.fast.roi_align import roi_align
@@ -65,6 +65,7 @@ class RoIPooler(nn.Module):
         # On Apple GPUs, older releases lack `embedding_bag`.
         if self.mode != "pool" and self.sampling_ratio > 0 and fast_paths_allowed() and not boxes.is_mps:
             return roi_align(maps, cells, level, image, self.output_size, self.sampling_ratio, self.mode == "align-max")
+        refuse_fixed_shapes("this kind of RoI pooling makes the host wait for the GPU")
         rois = torch.cat([image[:, None], cells], dim=1)
         crops = boxes.new_zeros(len(boxes), maps[0].shape[1], *self.output_size)
         for index, feature_map in enumerate(maps):

@@ -1,7 +1,6 @@
 """`pytest -m cuda`: everything that only a GPU can show."""
 
 import itertools
-import os
 from unittest import mock
 
 import pytest
@@ -13,7 +12,8 @@ import faster_rcnn
 from backbone.fast import trial
 from faster_rcnn import Detector
 from network_files.fast import matcher, nms
-from network_files.fast.replay import backward, runner_of
+from network_files.fast.cuda_graph import OLDEST_TORCH
+from network_files.fast.replay import REPEATS, replayer
 from network_files.sampling import BalancedSampler
 
 pytestmark = pytest.mark.cuda
@@ -43,32 +43,54 @@ def test_detections_and_gradients_are_torchvisions(name, exact):
             assert_near(a.grad, b.grad, 2e-2, key)
 
 
+@pytest.fixture
+def new_trials(monkeypatch):
+    """The clock says that whatever is timed first, the kernel, is the faster."""
+    ticks = itertools.count()
+    monkeypatch.setattr(trial, "seconds", lambda *_: next(ticks))
+    for module in (matcher, nms):
+        monkeypatch.setattr(module, "TRIAL", trial.Trial(module.TRIAL.name, module.TRIAL.title, module.TRIAL.agree))
+    return matcher.TRIAL, nms.TRIAL
+
+
+def small(name):
+    return enliven(faster_rcnn.create_model(name, 4, min_size=128, max_size=192, proposals=(600, 100))).cuda()
+
+
 @pytest.mark.parametrize("name", ["resnet50_fpn", "mobilenet_v2", "dinov2_fpn"])
-def test_kernels_and_graphs_pass_their_trials_and_give_the_plain_results(name, exact, monkeypatch):
-    monkeypatch.setattr(trial, "seconds", lambda work, *_, ticks=itertools.count(): (work(), next(ticks))[1])  # noqa: B008
-    model = enliven(faster_rcnn.create_model(name, 4, min_size=128, max_size=192, proposals=(600, 100))).cuda()
-    with torch.no_grad():
-        for _ in range(8):
-            found = model(images := [image.cuda() for image in photos()])
-        with mock.patch.dict(os.environ, FASTER_RCNN_PLAIN="1"):
-            assert_same_detections(found, model(images))
-    assert (replays := runner_of(model).replays) > 0
+def test_the_kernels_run_and_give_the_plain_results(name, exact, new_trials, monkeypatch):
+    kernels = pytest.importorskip("network_files.fast.kernels")
+    for kernel in ("survivors", "best_overlaps"):
+        monkeypatch.setattr(kernels, kernel, mock.Mock(wraps=getattr(kernels, kernel)))
+    model, batch = small(name).train(), on_gpu(photos(), targets_for(photos()))
 
-    def step(batch):
-        model.train().zero_grad()
+    def losses():
         torch.manual_seed(1)
-        losses = backward(model, lambda: model(*batch), torch.ones((), device="cuda"))
-        return losses, torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        with torch.no_grad():
+            return model(*batch)
 
-    for _ in range(8):  # with 64 boxes, the plain pass draws as many random keys as the padded one
-        losses, gradients = step(batch := on_gpu(photos(), targets_for(photos(), (3, 0, 64))))
-    with mock.patch.dict(os.environ, FASTER_RCNN_SKIP="graphs"):
-        eager_losses, eager_gradients = step(batch)
-    torch.testing.assert_close(losses, eager_losses, rtol=1e-3, atol=1e-4)
-    assert_near(gradients, eager_gradients, 1e-2)
-    assert (
-        runner_of(model).replays > replays and all(nms.TRIAL.verdicts.values()) and all(matcher.TRIAL.verdicts.values())
-    )
+    plain = losses()
+    for _ in range(trial.PLAIN_CALLS + trial.TRIALS):
+        losses()
+    assert all(one.verdicts and all(one.verdicts.values()) for one in new_trials)
+    kernels.survivors.reset_mock(), kernels.best_overlaps.reset_mock()
+    torch.testing.assert_close(losses(), plain, rtol=1e-3, atol=1e-4)
+    assert (kernels.survivors.call_count, kernels.best_overlaps.call_count) == (1, 2)
+
+
+@pytest.mark.skipif(torch.__version__ < OLDEST_TORCH, reason="records no graph")
+@pytest.mark.parametrize("name", ["resnet50_fpn", "mobilenet_v2", "dinov2_fpn"])
+def test_graphs_follow_each_other_and_give_the_eager_results(name, exact):
+    model = small(name)
+    eager, graphed = (Detector(model, ["a", "b", "c"], cuda_graph=wanted) for wanted in (False, True))
+    eager.engine.amp = graphed.engine.amp = False
+    for size in ((120, 170), (150, 110), (120, 170)):
+        replays = replayer.replays
+        for image in photos([size] * (REPEATS + 4)):
+            found = graphed.predict(image, 0.05)
+        expected = eager.predict(image, 0.05)
+        assert replayer.replays > replays and len(expected)
+        assert found.scores == pytest.approx(expected.scores, abs=1e-3)
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-amp"], ["--compile"], ["--device", "0,1", "--sync-bn"]], ids=" ".join)

@@ -18,7 +18,6 @@ from data_utils.errors import UserError
 from data_utils.records import AnnotatedImage, Detections
 from network_files import FasterRCNNBase
 from network_files.boxes import area, pairwise_iou
-from network_files.fast.graphs import release_graphs
 from network_files.faster_rcnn_framework import examine
 from train_utils.batches import MicroBatch
 from train_utils.dataset import DetectionDataset
@@ -115,8 +114,6 @@ def within_memory(work: Callable[[Sequence[T]], list[R]], images: Sequence[T]) -
     """`work(images)`, in halves where the GPU has no room for all of them."""
     with suppress(torch.OutOfMemoryError):
         return work(images)
-    if release_graphs():
-        return within_memory(work, images)
     if len(images) == 1:
         raise UserError("One image is too much for the GPU's memory. Try a smaller --min-size, or --device cpu.")
     half = len(images) // 2

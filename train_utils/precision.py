@@ -3,13 +3,12 @@
 Some GPUs, such as the GTX 16 series, give NaN in float16 convolutions; and some weights overflow it on any GPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from backbone.fast.trial import is_close
@@ -23,27 +22,30 @@ FLOAT16_DEVICES = {"cuda"}  # the others gain nothing from it
 TOLERANCE = 0.1  # of a feature map's norm; rounding makes about a tenth of that
 
 
+def has_float16(device: torch.device) -> bool:
+    return device.type in FLOAT16_DEVICES
+
+
 def autocast(device: torch.device, amp: bool) -> torch.autocast:
-    return torch.autocast(device.type, torch.float16, enabled=amp and device.type in FLOAT16_DEVICES)
+    return torch.autocast(device.type, torch.float16, enabled=amp and has_float16(device))
 
 
 @torch.no_grad()
-def float16_works(model: Any, device: torch.device) -> bool:
-    """Whether the backbone, in its present mode, gives the same feature maps in both types. Warns if not."""
-    if device.type not in FLOAT16_DEVICES:
-        return False
-    channels = len(model.transform.image_mean) if isinstance(model, FasterRCNNBase) else 3
-    noise = torch.rand(1, channels, 48, 64, generator=torch.Generator().manual_seed(0))
-    image = F.interpolate(noise, scale_factor=8, mode="bilinear")[0].to(device)
+def float16_works(model: Any, images: Sequence[Tensor]) -> bool:
+    """Tell whether the backbone, in its present mode, gives the same feature maps in both types, and warn if not.
+
+    `images` are a real batch on the model's device: on noise, or on one image, live batch norm magnifies rounding.
+    """
+    device = images[0].device
 
     def features(amp: bool) -> list[Tensor]:
         """With the same random draws each time, and leaving the batch-norm statistics as they are."""
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if model.training]
         with torch.random.fork_rng([device] * (device.type == "cuda")), autocast(device, amp):
             if isinstance(model, FasterRCNNBase):
-                maps = model.backbone(model.transform([image])[0].tensors)
+                maps = model.backbone(model.transform(images)[0].tensors)
             else:  # of a model of another kind nothing is known, but the GPU can be tried
-                maps = nn.Conv2d(3, 64, 3, device=device)(image[None])
+                maps = nn.Conv2d(len(images[0]), 64, 3, device=device)(images[0][None].float())
         for buffer, before in buffers:
             buffer.copy_(before)
         return tree_leaves(maps)
@@ -56,7 +58,7 @@ def float16_works(model: Any, device: torch.device) -> bool:
 
 def in_enough_precision(work: Callable[[], T], device: torch.device, amp: bool) -> T:
     """`work()`, which runs a detector: in mixed precision if `amp`, and again in float32 if that has overflowed."""
-    if amp and device.type in FLOAT16_DEVICES:
+    if amp and has_float16(device):
         with suppress(NotFinite), autocast(device, amp):
             return work()
         warn_once("float16 has overflowed on some images, which were done again in float32. --no-amp saves that time.")

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from network_files.fast.replay import backward
 from train_utils.distributed import Group
 from train_utils.ema import statistics
 from train_utils.loader import Batch
@@ -67,13 +66,12 @@ class Trainer:
 
     def _backward(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """Add the gradient of the batch's share of the summed losses to the parameters', and return the losses."""
-
-        def forward() -> dict[str, Tensor]:
-            with autocast(self.group.device, self.scaler.is_enabled()):
-                return model(batch.images, batch.targets)
-
+        with autocast(self.group.device, self.scaler.is_enabled()):
+            losses = model(batch.images, batch.targets)
+        losses = {name: loss.float().reshape(()) for name, loss in losses.items()}
         share = batch.part.share * self.group.size  # DDP takes the mean over the processes
-        return backward(model, forward, self.scaler.scale(torch.full((), float(share), device=self.group.device)))
+        self.scaler.scale(torch.stack(list(losses.values())).sum() * share).backward()
+        return {name: loss.detach() for name, loss in losses.items()}
 
     def _agree(self, losses: Mapping[str, Tensor], signals: Mapping[str, float]) -> tuple[Outcome, bool]:
         """All that the host must know comes back in one transfer, and all processes decide on the same numbers."""

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from backbone.fast.trial import warm_seconds
 from train_utils.evaluation import Validator
 from train_utils.loop import State
 
@@ -44,12 +45,9 @@ class Clock:
             state.seconds_to_end = len(self.validator.indices) * self._seconds_per_image(state) + SECONDS_TO_SAVE
 
     def _seconds_per_image(self, state: State) -> float:
-        few = self.validator.indices[: 2 * self.validator.batch_size]
-        for indices in (few[:1], few):  # the first call of a model is slow
-            began = self.seconds
-            self.validator.try_out(state.model, indices)
-        group = state.trainer.group
-        return max(group.gather(self.seconds - began)) / len(few) / group.size
+        few, group = self.validator.indices[: 2 * self.validator.batch_size], state.trainer.group
+        seconds = warm_seconds(lambda: self.validator.try_out(state.model, few), group.device)
+        return max(group.gather(seconds)) / len(few) / group.size
 
     def on_step_start(self, state: State) -> None:
         """Tells the schedule how much of its rest this step must cover to end on time, by the first process's clock."""

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.fast import cudnn
 from backbone.fast.batch_norm import LiveBatchNorm
 from backbone.fast.direct import DirectConv
 from backbone.fast.folding import folded, has_fixed_statistics
@@ -32,9 +31,6 @@ def conv_norm(x: Tensor, conv: nn.Conv2d, norm: nn.Module | None = None) -> Tens
 
 def conv_norm_relu(x: Tensor, conv: nn.Conv2d, norm: nn.Module | None, plus: Tensor | None) -> Tensor:
     """Equals `F.relu(norm(conv(x)) + plus)`."""
-    if cudnn.TRIAL.applies(x) and (has_fixed_statistics(norm) if norm else conv.bias is not None):
-        weight, bias = folded(conv, norm, x) if norm else (conv.weight, conv.bias)
-        return cudnn.conv_relu(x, conv, weight, bias, plus)  # type: ignore[arg-type]
     y = conv_norm(x, conv, norm)
     return (y if plus is None else y.add_(plus)).relu_()
 

@@ -1,4 +1,4 @@
-"""A pass with fixed shapes: the model's own code, run so that it never asks the device for a value.
+"""Inference with fixed shapes: the model's own code, run so that it never asks the device for a value.
 
 A CUDA graph can replay only such a pass. The places that would ask, and what they do there, are all in this file.
 """
@@ -37,6 +37,12 @@ def fixed_shapes() -> Iterator[FixedPass]:
 
 def shapes_are_fixed() -> bool:
     return not torch.compiler.is_compiling() and _current.get() is not None
+
+
+def refuse_fixed_shapes(cause: str) -> None:
+    """Stop a pass with fixed shapes, before an operation whose result has a shape that depends on the image."""
+    if shapes_are_fixed():
+        raise NotFixed(cause)
 
 
 def holds(condition: Tensor) -> bool:

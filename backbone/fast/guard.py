@@ -31,7 +31,7 @@ def fast_paths_allowed() -> bool:
 
 
 def is_wanted(name: str) -> bool:
-    """FASTER_RCNN_SKIP=graphs,nms switches single ones off. The others are matcher, cudnn and cpu."""
+    """Tell whether one fast path is on. FASTER_RCNN_SKIP=nms,matcher,cpu switches single ones off."""
     return fast_paths_allowed() and name not in os.environ.get("FASTER_RCNN_SKIP", "").split(",")
 
 

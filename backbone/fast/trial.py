@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -31,6 +31,12 @@ def seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) 
     return (time.perf_counter() - began) / repeats
 
 
+def warm_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Time `work` once it is warm. On a GPU, the first calls pay for cuDNN's plans and for the kernels' trials."""
+    calls = PLAIN_CALLS + TRIALS + 1 if device.type in DEVICES else 2
+    return min(seconds(work, device) for _ in range(calls))
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
 
@@ -44,34 +50,42 @@ def is_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
 
 @dataclass
 class Trial(Generic[T]):
-    """Chooses between a kernel and the plain computation, for each device and `case`."""
+    """Chooses between a kernel and the plain computation, for each device and each kind of call."""
 
     name: str  # as FASTER_RCNN_SKIP has it
     title: str
     agree: Callable[[T, T], bool]
     verdicts: dict[Hashable, bool] = field(default_factory=dict)
     _calls: Counter[Hashable] = field(default_factory=Counter)
+    _unable: set[torch.device] = field(default_factory=set)  # where the kernel does not run at all
 
-    def applies(self, x: Tensor) -> bool:
-        return x.device.type in DEVICES and type(x) is Tensor and not torch.jit.is_tracing() and is_wanted(self.name)
+    def run(self, fast: Callable[[], T], plain: Callable[[], T], x: Tensor, sizes: Sequence[int]) -> T:
+        """Return `fast()` once calls of this kind have passed their trial, and otherwise `plain()`.
 
-    def has_passed(self, x: Tensor, case: Hashable = None) -> bool:
-        return self.applies(x) and self.verdicts.get((x.device, case), False)
-
-    def run(self, fast: Callable[[], T], plain: Callable[[], T], x: Tensor, case: Hashable = None) -> T:
-        """Neither may change its inputs. `x` is one of them."""
-        if self.has_passed(x, case):
+        Neither may change its inputs, of which `x` is one. Calls are of one kind if their `sizes` are alike, to
+        within a power of two.
+        """
+        if not self._applies(x):
+            return plain()
+        kind = (x.device, *(int(size).bit_length() for size in sizes))
+        if self.verdicts.get(kind):
             return fast()
-        result, key = plain(), (x.device, case)
-        if self.applies(x) and x.numel() and key not in self.verdicts and not shapes_are_fixed():
-            self._calls[key] += 1
-            if self._calls[key] > PLAIN_CALLS and (fault := self._fault(fast, plain, result, x.device)):
+        result = plain()
+        if kind not in self.verdicts and not shapes_are_fixed():
+            self._calls[kind] += 1
+            if self._calls[kind] > PLAIN_CALLS and (fault := self._fault(fast, plain, result, x.device)):
                 if all(self.verdicts.values()):  # say it once
-                    log.info(f"{self.title} is not used{' everywhere' * (case is not None)}: {fault}.")
-                self.verdicts[key] = False
-            elif self._calls[key] >= PLAIN_CALLS + TRIALS:
-                self.verdicts[key] = True
+                    where = "" if x.device in self._unable else " for some sizes"
+                    log.info(f"{self.title} is not used{where}: {fault}.")
+                self.verdicts[kind] = False
+            elif self._calls[kind] >= PLAIN_CALLS + TRIALS:
+                self.verdicts[kind] = True
         return result
+
+    def _applies(self, x: Tensor) -> bool:
+        is_eager = type(x) is Tensor and not torch.jit.is_tracing()
+        is_able = x.device.type in DEVICES and x.device not in self._unable
+        return is_able and is_eager and x.numel() > 0 and is_wanted(self.name)
 
     def _fault(self, fast: Callable[[], T], plain: Callable[[], T], result: Any, device: torch.device) -> str | None:
         try:
@@ -80,5 +94,6 @@ class Trial(Generic[T]):
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # noqa: BLE001 (no Triton, no C compiler, an old GPU: each fails in its own way)
+            self._unable.add(device)
             return f"it cannot run here ({first_line(error)})"
         return "it is no faster on this GPU" if seconds(fast, device, 5) >= seconds(plain, device, 5) else None

@@ -39,6 +39,7 @@ class Settings(InferenceSettings):
         int | None, "tiled inference with tiles of this side in pixels, for small objects in large images"
     ] = None
     explain: Annotated[bool, "also save a picture of each stage of the detector"] = False
+    cuda_graph: Annotated[bool, "replay the model as a CUDA graph while images keep their shape, as in a video"] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,7 +67,11 @@ def run(settings: Settings) -> int:
     weights, thresholds = settings.weights(), settings.thresholds()
     if settings.explain and weights.suffix.lower() == ".onnx":
         raise UserError("--explain looks inside the model, so it needs a checkpoint and not an ONNX file.")
-    options = {"model": settings.model, "amp": settings.amp} | settings.model_changes()
+    options = {
+        "model": settings.model,
+        "amp": settings.amp,
+        "cuda_graph": settings.cuda_graph,
+    } | settings.model_changes()
     detector = Detector.load(weights, settings.device, classes=settings.classes, **options)
     request = detector.request(thresholds, settings.tile, settings.only)
 

@@ -34,7 +34,7 @@ class Engine(Protocol):
 def load_engine(
     path: Path, device: Any, *, classes: str | os.PathLike[str] | Sequence[str] | None = None, **options: Any
 ) -> Engine:
-    """`classes` are names, or a file of them. `options` are `model`, `amp`, and those of `ModelSettings.changed`."""
+    """Load a weights file or an ONNX file. The arguments are those of `Detector.load`."""
     path, device = weights_file(path), None if device is None else str(device)
     if path.suffix.lower() == ".onnx":
         from faster_rcnn.inference.onnx_engine import OnnxEngine

@@ -29,8 +29,16 @@ class OnnxEngine:
     checkpoint: "Checkpoint | None" = None  # a file made for others does not give away the paths of its data
 
     def __init__(
-        self, path: Path | bytes, device: str | None = None, model: Any = None, amp: bool = True, **changes: Any
+        self,
+        path: Path | bytes,
+        device: str | None = None,
+        model: Any = None,
+        amp: bool = True,
+        cuda_graph: bool = False,
+        **changes: Any,
     ) -> None:
+        if cuda_graph:
+            raise UserError("--cuda-graph replays PyTorch's kernels, so it needs a checkpoint and not an ONNX file.")
         providers = _providers(device, CUDA in import_extra("onnxruntime", "onnx").get_available_providers())
         try:
             self.session = session(path, providers)

@@ -26,9 +26,10 @@ from faster_rcnn.model_settings import ModelSettings
 from faster_rcnn.models import classes_of, configure, module_and_name, settings_of
 from faster_rcnn.saved_models import read_model
 from network_files import FasterRCNNBase
+from network_files.fast.replay import replayer
 from train_utils.devices import default_batch_size, parse_devices
 from train_utils.evaluation import as_detections, evaluating, same_shape_batches, within_memory
-from train_utils.precision import float16_works, in_enough_precision
+from train_utils.precision import float16_works, has_float16, in_enough_precision
 
 KEPT_BYTES = 400 * 2**20  # of recycled buffers, between calls: what ResNet50 needs at its usual size
 _switching_modes = threading.RLock()
@@ -42,16 +43,19 @@ class TorchEngine:
     checkpoint: Checkpoint | None = None
     score_threshold: float | None = None
     amp: bool = True
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         weakref.finalize(self, recycler.give_back)
+        if self.cuda_graph:
+            weakref.finalize(self, replayer.release)
         self._float16_verdicts: dict[torch.device, bool] = {}
 
     @staticmethod
-    def of(module: nn.Module, classes: Sequence[str], amp: bool = True) -> "TorchEngine":
+    def of(module: nn.Module, classes: Sequence[str], amp: bool = True, cuda_graph: bool = False) -> "TorchEngine":
         if (labels := classes_of(module)) and labels != len(classes) + 1:
             raise UserError(f"The model has {labels - 1} classes, but {len(classes)} are named: {some(classes, 20)}.")
-        return TorchEngine(module, tuple(classes), settings_of(module), amp=amp)
+        return TorchEngine(module, tuple(classes), settings_of(module), amp=amp, cuda_graph=cuda_graph)
 
     @staticmethod
     def load(
@@ -60,6 +64,7 @@ class TorchEngine:
         classes: Sequence[str] | None,
         model: str | nn.Module | None = None,
         amp: bool = True,
+        cuda_graph: bool = False,
         **changes: Any,
     ) -> "TorchEngine":
         if len(devices := parse_devices(device)) > 1:
@@ -74,7 +79,7 @@ class TorchEngine:
             log.info(guesses)
         # The run's description is all that is needed of the checkpoint, and not its tensors.
         run = saved.ours and replace(saved.ours, model={}, training_weights=None, optimizer=None)
-        return TorchEngine(built, names, settings, run, run.score_threshold if run else None, amp)
+        return TorchEngine(built, names, settings, run, run.score_threshold if run else None, amp, cuda_graph)
 
     @property
     def device(self) -> torch.device:
@@ -84,14 +89,14 @@ class TorchEngine:
     def batch_size(self) -> int:
         return default_batch_size(self.device)
 
-    @property
-    def uses_float16(self) -> bool:
-        if not self.amp:
-            return False
+    def uses_float16(self, picture: Image.Image) -> bool:
+        """Tell whether to detect in mixed precision. On each device, the first picture decides."""
         device = self.device
+        if not (self.amp and has_float16(device)):
+            return False
         if device not in self._float16_verdicts:
             with self.detecting() as model:
-                self._float16_verdicts[device] = float16_works(model, device)
+                self._float16_verdicts[device] = float16_works(model, [pil_to_tensor(picture).to(device) / 255])
         return self._float16_verdicts[device]
 
     @torch.no_grad()
@@ -101,11 +106,13 @@ class TorchEngine:
         resizes = isinstance(self.model, FasterRCNNBase)
         inputs = [shrunk(one, self.settings) if resizes else (one, np.ones(4, np.float32)) for one in pictures]
         sizes = {index: picture.size for index, (picture, _) in enumerate(inputs)}
-        found, device, amp = dict[int, Detections](), self.device, self.uses_float16
+        found, device = dict[int, Detections](), self.device
         with self.detecting(lowest_score, nms_thresh=nms_threshold) as model:
+            detect = _with(model, stages=partial(replayer.stages, model)) if self.cuda_graph and resizes else model
             for indices in same_shape_batches(model, sizes, self.batch_size):
+                amp = self.uses_float16(inputs[indices[0]][0])
                 images = [pil_to_tensor(inputs[index][0]).to(device) / 255 for index in indices]
-                outputs = in_enough_precision(partial(within_memory, model, images), device, amp)
+                outputs = in_enough_precision(partial(within_memory, detect, images), device, amp)
                 found.update(zip(indices, map(as_detections, outputs), strict=True))
         recycler.give_back(KEPT_BYTES)
         return [replace(found[index], boxes=found[index].boxes * scale) for index, (_, scale) in enumerate(inputs)]

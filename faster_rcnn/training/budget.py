@@ -2,8 +2,6 @@
 
 import copy
 import math
-import timeit
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from backbone.fast.trial import warm_seconds
 from data_utils.errors import BadFile
 from data_utils.pictures.images import load_annotated
 from faster_rcnn.model_settings import ModelSettings
@@ -22,7 +21,7 @@ from train_utils.batches import MicroBatch
 from train_utils.dataset import DetectionDataset
 from train_utils.distributed import Group
 from train_utils.loader import Batch
-from train_utils.precision import FLOAT16_DEVICES
+from train_utils.precision import has_float16
 from train_utils.recipe import Recipe
 from train_utils.step import Trainer
 
@@ -63,7 +62,8 @@ class Budget:
         for fewer in dict.fromkeys(with_patches(settings, most) for most in VIT_PATCHES):
             configure(self.model, fewer)
             count = len(cache.missing(images, range(len(images)))) / self.group.size
-            if (needed := count and count * _seconds(lambda: cache.compute(typical))) <= EASY_SHARE * self.seconds:
+            needed = count and count * warm_seconds(lambda: cache.compute(typical), self.group.device)
+            if needed <= EASY_SHARE * self.seconds:
                 break
         return fewer, needed
 
@@ -91,12 +91,7 @@ class Budget:
             blank = CachedFeatures(torch.zeros(1, 1, cache.vit.out_channels), torch.eye(3))
             items = [(image, target | {KEY: blank}) for image, target in items]
         model.to(device).train().transform.min_size = model.transform.min_size[-1:]
-        scaler = torch.GradScaler(device.type, enabled=device.type in FLOAT16_DEVICES)
+        scaler = torch.GradScaler(device.type, enabled=has_float16(device))
         trainer = Trainer(model, torch.optim.AdamW(model.parameters(), 0, fused=True), Group(device), scaler)
         batch = Batch.of(MicroBatch(0, indices, 1), items).to(device)
-        return _seconds(lambda: trainer.step([batch], {}))
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    """The lesser of two times, since a first call is slow."""
-    return min(timeit.repeat(work, number=1, repeat=2))
+        return warm_seconds(lambda: trainer.step([batch], {}), device)

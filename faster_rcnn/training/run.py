@@ -35,7 +35,7 @@ from train_utils.ema import EMA
 from train_utils.evaluation import Validator
 from train_utils.loader import Loader, Source
 from train_utils.loop import Progress, State, fit
-from train_utils.precision import float16_works
+from train_utils.precision import float16_works, has_float16
 from train_utils.recipe import Recipe
 from train_utils.run_folder import BEST, LAST, write_config
 from train_utils.safeguards import Guard, Tidying
@@ -92,8 +92,17 @@ def _fit(start: Start, parts: Parts, group: Group, started: float, interrupted: 
     assert recipe and run.progress
     workers = default_workers(group.device) if options.workers is None else options.workers
 
+    with torch.random.fork_rng([]):  # sizes may come from random transforms, and must be the same in every process
+        torch.manual_seed(recipe.seed)
+        groups = np.array(create_aspect_ratio_groups(data.train, recipe.aspect_ratio_group_factor))
+    plan = BatchPlan(groups, recipe.total_batch, recipe.seed)
+    source = Source(data.train, parts.transforms if run.transforms else augmentation(recipe.augment), recipe.seed)
+
     prepare_model(model, recipe, group)
-    amp = options.amp is not False and all(group.gather(float16_works(model, group.device)))
+    amp = options.amp is not False and has_float16(group.device)
+    if amp:
+        first_pass = next(plan.steps(0, recipe.batch_size, group.rank, group.size))[0]
+        amp = all(group.gather(float16_works(model, source.batch(first_pass).to(group.device).images)))
     if options.compile and can_compile(group.device):
         compile_model(model)
     scaler = torch.GradScaler(group.device.type, enabled=amp)
@@ -105,15 +114,10 @@ def _fit(start: Start, parts: Parts, group: Group, started: float, interrupted: 
     for tensors in (run.model, run.training_weights or {}):
         tensors.clear()
 
-    with torch.random.fork_rng([]):  # sizes may come from random transforms, and must be the same in every process
-        torch.manual_seed(recipe.seed)
-        groups = np.array(create_aspect_ratio_groups(data.train, recipe.aspect_ratio_group_factor))
-    plan = BatchPlan(groups, recipe.total_batch, recipe.seed)
     progress = {one.name: getattr(run.progress, one.name) for one in fields(Progress)}
     state = State(**progress, trainer=trainer, steps_per_epoch=plan.steps_per_epoch)
     steps = plan.steps(state.step, recipe.batch_size, group.rank, group.size)
-    transform = parts.transforms if run.transforms else augmentation(recipe.augment)
-    loader = Loader(group.device, workers, train=Source(data.train, transform, recipe.seed), val=Source(data.val))
+    loader = Loader(group.device, workers, train=source, val=Source(data.val))
 
     val_batch_size = min(recipe.batch_size, default_batch_size(group.device))
     validator = Validator(data.val, run.classes, group, amp, loader, val_batch_size)

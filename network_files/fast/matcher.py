@@ -18,4 +18,5 @@ def quickest_overlaps(targets: Tensor, candidates: Tensor, keep_best: bool, plai
     def by_kernel() -> Overlaps:
         return import_module("network_files.fast.kernels").best_overlaps(targets, candidates, keep_best)
 
-    return TRIAL.run(by_kernel, plain, targets, keep_best) if candidates.dtype == torch.float32 else plain()
+    sizes = (*targets.shape[:2], candidates.shape[-2], keep_best)
+    return TRIAL.run(by_kernel, plain, targets, sizes) if candidates.dtype == torch.float32 else plain()

@@ -33,7 +33,7 @@ def quickest_survivors(
 
     otherwise = partial(by_matrices, boxes, valid, threshold, groups) if shapes_are_fixed() else plain
     suits = valid.shape[1] <= KERNEL_WIDTH and boxes.dtype == torch.float32
-    return TRIAL.run(by_kernel, otherwise, boxes) if suits else otherwise()
+    return TRIAL.run(by_kernel, otherwise, boxes, (*valid.shape, groups is None)) if suits else otherwise()
 
 
 def enough_survivors(survivors: Callable[[Tensor], Tensor], scores: Tensor, valid: Tensor, count: int) -> Tensor:

@@ -1,6 +1,6 @@
 import pytest
 
-from backbone.fast import cudnn, trial
+from backbone.fast import trial
 from network_files.fast import matcher
 from network_files.fast import nms as fast_nms
 
@@ -11,5 +11,5 @@ def tried_on_the_cpu(monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr(trial, "DEVICES", {"cpu"})
     monkeypatch.setattr(trial, "seconds", lambda *_: next(ticks))
-    for module in (cudnn, matcher, fast_nms):
+    for module in (matcher, fast_nms):
         monkeypatch.setattr(module, "TRIAL", trial.Trial(module.TRIAL.name, module.TRIAL.title, module.TRIAL.agree))

@@ -67,4 +67,4 @@ def test_the_models_calls_reach_the_kernels(tried_on_the_cpu):
     for _ in range(4):
         nms.survivors(boxes, torch.ones(2, 20, dtype=torch.bool), 0.5)
         matching.Matcher(0.7, 0.3, keep_best=True)(boxes[:, :3], boxes[0])
-    assert fast_nms.TRIAL.has_passed(boxes) and matcher.TRIAL.has_passed(boxes, True)
+    assert [*fast_nms.TRIAL.verdicts.values(), *matcher.TRIAL.verdicts.values()] == [True, True]

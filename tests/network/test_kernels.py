@@ -5,12 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from network_helpers import assert_near
-from torch.nn import functional as F
 from toy_data import ROOT, finish, start
 
-from backbone import resnet50_fpn_backbone
-from backbone.fast import cudnn, trial
+from backbone.fast import trial
 
 
 def test_the_kernels_equal_the_plain_code_in_the_interpreter():
@@ -41,8 +38,8 @@ def test_the_kernels_compile(architecture):
     ("fast", "is_slow", "line"),
     [
         (torch.clone, False, ""),
-        (torch.clone, True, "It is not used: it is no faster on this GPU.\n"),
-        (torch.neg, False, "It is not used: its result differs from PyTorch's on this GPU.\n"),
+        (torch.clone, True, "It is not used for some sizes: it is no faster on this GPU.\n"),
+        (torch.neg, False, "It is not used for some sizes: its result differs from PyTorch's on this GPU.\n"),
         (lambda _: 1 / 0, False, "It is not used: it cannot run here (division by zero).\n"),
     ],
 )
@@ -52,27 +49,27 @@ def test_a_kernel_is_used_only_once_it_has_been_equal_and_faster(
     if is_slow:
         monkeypatch.setattr(trial, "seconds", lambda *_: 1)
     one, x = trial.Trial("it", "It", torch.equal), torch.ones(2)
-    assert [one.run(partial(fast, x), lambda: x, x) is x for _ in range(6)] == [True] * 4 + [bool(line)] * 2
+    assert [one.run(partial(fast, x), lambda: x, x, [2]) is x for _ in range(6)] == [True] * 4 + [bool(line)] * 2
     assert capsys.readouterr().out == line
 
 
-def test_the_fused_convolution_gives_the_plain_gradients(tried_on_the_cpu, monkeypatch):
-    """cuDNN's two operators exist only on a GPU, so their definitions stand in."""
-    monkeypatch.setattr(torch, "cudnn_convolution_relu", lambda *a: F.conv2d(*a).relu())
-    monkeypatch.setattr(torch, "cudnn_convolution_add_relu", lambda x, w, z, k, *a: (F.conv2d(x, w, *a) + k * z).relu())
-    network, x = resnet50_fpn_backbone().body, torch.randn(2, 3, 32, 32)
-    with torch.no_grad():
-        for _ in range(4):
-            network(x)
-    assert len(cudnn.TRIAL.verdicts) > 15 and all(cudnn.TRIAL.verdicts.values())
-    learning, fused = [one for one in network.parameters() if one.requires_grad], network(x)[-1]
-    monkeypatch.setenv("FASTER_RCNN_PLAIN", "1")
-    plain = network(x)[-1]
-    assert "ConvReLU" in fused.grad_fn.name()
-    for ours, expected in zip(*(torch.autograd.grad(y.sum(), learning) for y in (fused, plain)), strict=True):
-        assert_near(ours, expected, 1e-2)
+def test_a_verdict_holds_only_for_calls_of_its_size(tried_on_the_cpu):
+    def wrong_when_large(x):
+        return x + (len(x) > 100)
+
+    one = trial.Trial("it", "It", torch.equal)
+    for x in [torch.ones(5)] * 6 + [torch.ones(500)] * 6 + [torch.ones(6)]:
+        assert torch.equal(result := one.run(partial(wrong_when_large, x), lambda x=x: x, x, x.shape), x)
+    assert result is not x and list(one.verdicts.values()) == [True, False]
 
 
-def test_the_gpu_benchmark_rehearses(toy):
-    output = finish(start(ROOT / "benchmarks/gpu.py", "--rehearse", "--data-path", toy, "mobilenet_v2_fpn", "loader"))
-    assert output.count("+ graphs") == 2 and "(0 passes" not in output and "A batch of 8" in output
+def test_a_warm_time_leaves_out_the_trials(monkeypatch):
+    costs = iter([9, 1, 50, 8, 0.5])  # cuDNN's plans, a plain call, the compiler, the second trial, and the kernel
+    monkeypatch.setattr(trial, "seconds", lambda *_: next(costs))
+    assert trial.warm_seconds(print, torch.device("cuda")) == 0.5
+
+
+def test_the_gpu_benchmark_rehearses():
+    output = finish(start(ROOT / "benchmarks/gpu.py", "--rehearse", "mobilenet_v2", "loader"))
+    assert "with live batch norm" in output and "+ cuda_graph" in output and "(0 passes" not in output
+    assert "A batch of 8" in output

@@ -223,7 +223,7 @@ def test_the_model_and_its_input_fit_the_time(
     fine, tmp_path, monkeypatch, dinov2_wins, step, image, options, name, size, stride
 ):
     monkeypatch.setattr(budget.Budget, "_pass_seconds", lambda _: step)
-    monkeypatch.setattr(budget, "_seconds", lambda _: image)
+    monkeypatch.setattr(budget, "warm_seconds", lambda *_: image)
     settings = planned(monkeypatch, fine, tmp_path / "run", time_limit=10, **options)
     assert (settings.name, settings.min_size[-1], settings.vit_stride) == (name, size, stride)
 

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_data import QUICK, assert_same_weights, cli, load, read_results, run_script, write_toy_data
 
 import faster_rcnn
+from backbone.fast import trial
 from faster_rcnn.commands import train as train_command
 from network_files import FasterRCNNBase
 from train_utils import evaluation, time_limit
@@ -191,8 +192,8 @@ def test_patience(train, tmp_path, monkeypatch, capsys):
 def test_a_time_limit_fits_the_whole_schedule(train, tmp_path, monkeypatch):
     """On a clock where a step takes 20 s and an image's evaluation 10 s."""
     now = [0.0]
-    for module in (time_limit, train_command):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    for module in (time_limit, train_command, trial):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0], perf_counter=lambda: now[0]))
 
     def costing(function, seconds):
         def timed(*arguments, **options):
