@@ -1,12 +1,16 @@
 """Where pretrained weights come from: a file that the user placed, or else a download."""
 
+import errno
 import re
+import socket
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
-from urllib.request import urlopen
 
 import torch
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import OfflineModeIsEnabled
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -18,7 +22,17 @@ MOBILENET_V3 = "timm/mobilenetv3_large_100.ra_in1k"
 RESNET50 = "timm/resnet50.tv_in1k"
 DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
 HUB_FILE = "model.safetensors"
-CONNECT_SECONDS = 8
+
+
+class Offline(OSError):
+    """This machine cannot connect to the hub at all, which no retry has changed."""
+
+
+class DamagedDownload(Exception):
+    """A file in a download cache cannot be read."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is cut off or damaged. Delete it, and it is downloaded again."
 
 
 def placed_file(name: str) -> Path | None:
@@ -31,14 +45,32 @@ def placed_file(name: str) -> Path | None:
 def hub_file(repository: str) -> str:
     """The path of a Hugging Face model's weights. Once they are downloaded, no network is needed."""
     path = try_to_load_from_cache(repository, HUB_FILE)
-    if isinstance(path, str):
-        return path
+    if not isinstance(path, str):
+        try:
+            path = hf_hub_download(repository, HUB_FILE)
+        except Exception as error:  # each release of the hub's client has another HTTP library, with errors of its own
+            causes = list(_causes(error))
+            kind = Offline if any(map(_means_offline, causes)) else OSError
+            raise kind(str(causes[-1]).strip() or type(causes[-1]).__name__) from error
     try:
-        # Where there is no network this fails within seconds, and the download would retry for minutes.
-        get_hf_file_metadata(hf_hub_url(repository, HUB_FILE), timeout=CONNECT_SECONDS)
-        return hf_hub_download(repository, HUB_FILE)
-    except Exception as error:  # each release of the hub's client has another HTTP library, with errors of its own
-        raise OSError(str(error).strip() or type(error).__name__) from error
+        with safe_open(path, "pt"):
+            return path
+    except SafetensorError as error:
+        raise DamagedDownload(Path(path).resolve()) from error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _means_offline(error: BaseException) -> bool:
+    """Tell whether no connection was made. A server that answers badly or slowly may be well again in a minute."""
+    if isinstance(error, OfflineModeIsEnabled | socket.gaierror | ConnectionRefusedError):
+        return True
+    is_unreachable = getattr(error, "errno", None) in (errno.ENETUNREACH, errno.EHOSTUNREACH)
+    return is_unreachable or type(error).__name__ == "ConnectTimeout"  # a firewall; so named in every HTTP library
 
 
 def from_hub(repository: str) -> dict[str, Tensor]:
@@ -51,13 +83,15 @@ def from_url(url: str) -> dict[str, Tensor]:
     """One of torchvision's published files, kept in torch's own cache and checked against the hash in its name."""
     path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     if not path.exists():
-        urlopen(url, timeout=CONNECT_SECONDS).close()  # the download has no timeout of its own
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             torch.hub.download_url_to_file(url, str(path), hash_prefix=path.stem.rpartition("-")[2])
         except RuntimeError as error:
             raise OSError(f"the download is damaged: {error}") from error
-    return read_weights(path)
+    try:
+        return read_weights(path)
+    except ValueError as error:
+        raise DamagedDownload(path) from error
 
 
 def _mobilenet_v2_key(key: str) -> str:

@@ -47,7 +47,7 @@ def _feature_extractor(name: str, pretrained: bool) -> Any:
     config = timm.get_pretrained_cfg(name)
     source = {}
     if pretrained and config and config.hf_hub_id and not config.hf_hub_filename:
-        source = {"file": hub_file(config.hf_hub_id)}  # fails quickly where there is no network
+        source = {"file": hub_file(config.hf_hub_id)}  # with our messages for what can go wrong
     for options in ANY_SIZE if config and config.fixed_input_size else ({},):
         try:
             return timm.create_model(name, pretrained, pretrained_cfg_overlay=source, features_only=True, **options)

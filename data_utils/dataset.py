@@ -1,6 +1,7 @@
 """The ways in to a data set: as it is, for a new run, for the rest of a run, and for scoring a run's weights."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from data_utils.problems import Kind, Problem, count, listed, some
 from data_utils.provenance import SIDES, DataRecord
 from data_utils.reader import Dataset, Reader
 from data_utils.settings import DataSettings
-from data_utils.splitting import divide, shared_images, without_identical
+from data_utils.splitting import divide, leaks, namesakes
 
 VAL_RATE = 0.2
 
@@ -49,7 +50,7 @@ def load_for_training(
     Data without a validation split is split by `seed`; images that an `earlier` run had keep their side.
     """
     reader = settings if isinstance(settings, Reader) else Reader(settings)
-    sides, problems, remarks = _given_sides(reader, without_test=True)
+    sides, problems, remarks = _without_leaks(reader, _given_sides(reader))
     split = None
     if "val" not in sides:
         sides, whole = divide(reader, sides["train"], VAL_RATE, seed, earlier.sides() if earlier else None)
@@ -61,12 +62,7 @@ def load_for_training(
     if not train.object_counts.any():
         raise UserError(f"The training images of {reader.settings.where} have no labelled object.")
 
-    others = ({} if split else {"val": sides["val"]}) | {"test": _test_images(reader)}
-    others = {name: samples for name, samples in others.items() if samples and samples != sides["train"]}
-    for (first, second), pairs in shared_images(reader, {"train": sides["train"]} | others).items() if others else ():
-        problems += [
-            Problem(Kind.COPY, one.name, f"{other.name}, in {second}") for one, other in pairs if first == "train"
-        ]
+    problems += namesakes(sides["train"], [*sides["val"], *_test_images(reader)])
     for side, what in (("train", "No training box"), ("val", "No validation box, and so no score")):
         shown = set(np.unique(dataset.splits[side].labels).tolist())
         if lacking := [name for label, name in enumerate(dataset.classes, 1) if label not in shown]:
@@ -79,13 +75,16 @@ def load_for_training(
 def load_to_resume(settings: DataSettings, classes: Sequence[str], record: DataRecord) -> Dataset:
     """The run's images, in its order. With --skip-bad-files, it goes on without those that are gone."""
     reader = Reader(replace(settings, classes=None), classes, settings.classes)
-    # A run of version 0.1.0 goes on as it began: with any test images that are also in its training split.
-    sides = _recall(reader, record.split) if record.split else _given_sides(reader, bool(record.image_hashes))[0]
+    sides = _recall(reader, record, SIDES) if record.split else _sides_of_run(reader, record)
     if "val" not in sides:
         raise OtherData("its validation split is gone")
     dataset = _build(reader, sides)
-    if [dataset.splits[side].fingerprint() for side in SIDES] == record.fingerprints:
+    if _has_fingerprints(dataset, record):
         return dataset
+    if any(problem.kind is Kind.REPEATED for problem in dataset.problems):
+        reader.keeps_repeated_boxes = True  # as a run that began before version 0.3.0 does
+        if _has_fingerprints(as_it_began := _build(reader, sides), record):
+            return as_it_began
     if not record.image_hashes:
         raise OtherData("they have changed, or are now read otherwise")
     for side in SIDES:
@@ -109,25 +108,47 @@ def load_for_scoring(reader: Reader, split: str, record: DataRecord | None, same
     return dataset.with_remarks(*_trained_on(dataset.splits[split], record, "scored"))
 
 
-def _given_sides(reader: Reader, without_test: bool) -> tuple[Sides, list[Problem], list[str]]:
-    """The sides that the data has. What is scored is taken out of training, or scores would measure memory."""
+def _has_fingerprints(dataset: Dataset, record: DataRecord) -> bool:
+    return [dataset.splits[side].fingerprint() for side in SIDES] == record.fingerprints
+
+
+def _given_sides(reader: Reader) -> Sides:
+    """Find the training images, and the validation images if the data has any."""
     settings = reader.settings
     sides = {"train": reader.splittable() if settings.train_split == "train" else reader.split(settings.train_split)}
     if reader.find(settings.val_split) is not None or split_named(settings.val_split) != "val":
         sides["val"] = reader.split(settings.val_split)
     reader.decode(sample for samples in sides.values() for sample in samples)  # in one scan
-    problems, remarks = [], []
-    test = _test_images(reader) if without_test else []
-    for name, others, why in (("validation", sides.get("val", []), Kind.HELD_OUT), ("test", test, Kind.IN_TEST)):
-        rest, leaked = without_identical(reader, sides["train"], others, why)
-        if leaked and not reader.decode(
-            rest
-        ):  # nothing else to train on: a trial of whether the model can learn at all
-            remarks.append(f"Every training image is a {name} image too")
-        else:
-            sides["train"] = rest
-            problems += leaked
-    return sides, problems, remarks
+    return sides
+
+
+def _without_leaks(reader: Reader, sides: Sides) -> tuple[Sides, list[Problem], list[str]]:
+    """Take what is scored out of training, or scores would measure memory. Also returns problems and remarks."""
+    held_out = {Kind.HELD_OUT: sides.get("val", []), Kind.IN_TEST: _test_images(reader)}
+    remarks: list[str] = []
+    while leaked := leaks(reader, sides["train"], held_out):
+        rest = [sample for sample in sides["train"] if sample not in leaked]
+        if reader.decode(rest):
+            return sides | {"train": rest}, list(leaked.values()), remarks
+        # With nothing else to train on, this is a trial of whether the model can learn at all.
+        kind = Counter(problem.kind for problem in leaked.values()).most_common(1)[0][0]
+        remarks.append(f"Every training image is a {'test' if kind is Kind.IN_TEST else 'validation'} image too")
+        del held_out[kind]
+    return sides, [], remarks
+
+
+def _sides_of_run(reader: Reader, record: DataRecord) -> Sides:
+    """Find the given sides as a run had them: it goes on with any copies that it began with."""
+    sides = _given_sides(reader)
+    images = reader.decode(sides["train"])
+    if record.image_hashes:
+        trained = set(record.hashes("train")[:, 0].tolist())
+        left_out = set(sides["train"]).difference(_without_leaks(reader, sides)[0]["train"])
+        left_out = {sample for sample in left_out if images[sample].file_hash not in trained}
+    else:  # version 0.1.0 left out only the very images of the validation split
+        scored = {image.pixel_hash for image in reader.decode(sides.get("val", [])).values()}
+        left_out = {sample for sample, image in images.items() if image.pixel_hash in scored}
+    return sides | {"train": [sample for sample in sides["train"] if sample not in left_out] or sides["train"]}
 
 
 def _test_images(reader: Reader) -> list[Sample]:
@@ -155,21 +176,33 @@ def _by_name(reader: Reader) -> dict[str, Sample]:
     return {s.name: s for s in reversed(reader.listing.samples) if s.source or reader.is_labelled(s)}
 
 
-def _recall(reader: Reader, recorded: Mapping[str, Sequence[str]]) -> Sides:
-    by_name = _by_name(reader)
-    gone = [name for names in recorded.values() for name in names if name not in by_name]
+def _by_content(reader: Reader, record: DataRecord, side: str) -> list[Sample]:
+    """Find the images that a run had on one side, under whatever names."""
+    known = set(record.hashes(side)[:, 0].tolist())
+    images = reader.decode(reversed(_by_name(reader).values())) if known else {}
+    return [s for s, image in images.items() if image.file_hash in known and s not in reader.replaced]
+
+
+def _recall(reader: Reader, record: DataRecord, sides: Sequence[str]) -> Sides:
+    """Find the images of a run's own split by their names; or by their content, as after a folder was renamed."""
+    by_name, tree = _by_name(reader), reader.listing.samples[0].tree
+    found, gone = {}, []
+    for side in sides:
+        names = (record.split or {})[side]
+        missing = [name for name in names if name not in by_name]
+        alike = _by_content(reader, record, side) if missing else []
+        if len(alike) > len(names) - len(missing):
+            found[side] = alike  # `_as_recorded` reports what is still lacking
+        else:
+            stand_ins = {name: Sample(tree, None, name.removeprefix(tree.prefix), error="is gone") for name in missing}
+            found[side] = [by_name.get(name) or stand_ins[name] for name in names]
+            gone += missing
     if gone and not reader.settings.skip_bad_files:
         raise UserError(
             f"The run's recorded split has {count(len(gone), 'image')} that {reader.settings.where} no longer "
             f"has, or has no labels for:{listed(gone)}\nPut them back, or go on with --skip-bad-files."
         )
-    tree = reader.listing.samples[0].tree
-    return {
-        side: [
-            by_name.get(name) or Sample(tree, None, name.removeprefix(tree.prefix), error="is gone") for name in names
-        ]
-        for side, names in recorded.items()
-    }
+    return found
 
 
 def _recorded_images(reader: Reader, record: DataRecord, side: str, same_place: bool) -> list[Sample] | None:
@@ -182,10 +215,8 @@ def _recorded_images(reader: Reader, record: DataRecord, side: str, same_place: 
     else:
         fits = 2 * sum(image.file_hash in known for image in reader.decode(samples).values()) > len(names)
     if fits:
-        return _recall(reader, {side: names})[side]
-    alike = [
-        s for s, image in reader.decode(reversed(by_name.values()) if known else ()).items() if image.file_hash in known
-    ]
+        return _recall(reader, record, [side])[side]
+    alike = _by_content(reader, record, side)
     return alike if 2 * len(alike) > len(names) else None
 
 

@@ -92,7 +92,10 @@ def _fetch(url: str, md5: str | None, file: IO[bytes]) -> None:
 
 
 def _unpack(url: str, archive: IO[bytes], inside: str, folder: Path) -> None:
-    """Copy out the plain files below `inside`. Links, devices, owners and permissions are never recreated."""
+    """Copy out the plain files below `inside`. Links, devices, owners and permissions are never recreated.
+
+    tarfile's own "data" filter is missing from supported Pythons, such as Debian 12's 3.11.2.
+    """
     total = files = 0
     try:
         with tarfile.open(fileobj=archive) as tar:

@@ -86,6 +86,16 @@ class ImageSet(Sequence[AnnotatedImage]):
         return self._objects["label"][starts.cumsum()[:-1] > 0]
 
     @property
+    def labels_by_image(self) -> np.ndarray:
+        """[P, 2]: an image's index and a label that it has, each such pair once."""
+        counts, labels = self.object_counts, self._objects["label"]
+        image = np.repeat(np.arange(len(self)), counts)
+        place = np.arange(len(image)) - (counts.cumsum() - counts)[image]
+        classes = labels.max(initial=0) + 1
+        pairs = np.unique(image * classes + labels[self._images["objects"][image, 0] + place])
+        return np.column_stack(np.divmod(pairs, classes))
+
+    @property
     def only_crowds(self) -> np.ndarray:
         """[N], true for images that have objects, but none outside a crowd."""
         first, end = self._images["objects"].T

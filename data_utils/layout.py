@@ -1,4 +1,4 @@
-"""From --data-path to one listing: where each data set starts, and how several become one."""
+"""From --data-path to one listing: where each data set starts, and which files it has."""
 
 import re
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from data_utils.disk.files import is_litter, walk
 from data_utils.errors import UserError
 from data_utils.finding.listing import Listing
 from data_utils.finding.paths import split_named, suffix_of
-from data_utils.finding.split_lists import NO_SPLITS, UNLISTED, training_split
 from data_utils.finding.tree import VOC_YEAR, Tree, relative
 from data_utils.formats import data_yaml, table
 from data_utils.formats.choice import read_labels
 from data_utils.formats.class_numbers import Hints
+from data_utils.merging import align_splits, joined
 from data_utils.pictures.images import IMAGE_SUFFIXES
 from data_utils.settings import DataSettings
 
@@ -37,12 +37,12 @@ def list_data(settings: DataSettings, hints: Hints) -> Listing:
         else:
             roots = _roots(path, settings.year)
             prefixes = [prefix + f"{root.name}/" * (len(roots) > 1) for root in roots]
-            listings[name] = _joined(
+            listings[name] = joined(
                 [_read_folder(*year, hints, as_background) for year in zip(roots, prefixes, strict=True)]
             )
     if len(listings) > 1:
-        _align_splits(listings)
-    return _joined(list(listings.values()))
+        align_splits(listings)
+    return joined(list(listings.values()))
 
 
 def _roots(folder: Path, years: Sequence[str]) -> list[Path]:
@@ -111,34 +111,3 @@ def _refuse_nested_data_sets(tree: Tree) -> None:
         inner += [path for format, paths in claimed.items() if not format.per_image for path in paths]
         choices = "".join(f"\n  {tree.root / top}" for top in inner[:10])
         raise UserError(f"{tree.root} is not one data set, but holds some. Give one or more as --data-path:{choices}")
-
-
-def _align_splits(listings: dict[str, Listing]) -> None:
-    """What a data set would be trained on alone is in the training splits of the whole, whatever it is called."""
-    for name, listing in listings.items():  # --data-path pets/train pets/test
-        if list(listing.splits) == [NO_SPLITS] and (split := split_named(name)):
-            listing.splits = {split: listing.splits[NO_SPLITS]}
-    names = {name for listing in listings.values() for name in listing.splits}
-    for name, listing in listings.items():
-        splits, own = listing.splits, training_split(listing.splits)
-        if own and own != "train" and names != {NO_SPLITS}:
-            splits["train"] = splits.pop(own) if own in (NO_SPLITS, UNLISTED) else splits[own]
-        if "trainval" in names and "trainval" not in splits:
-            splits["trainval"] = [*splits.get("train", ()), *splits.get("val", ())]
-        if "val" in names and "val" not in splits and own:
-            listing.notes.append(f"{name} has no validation split, and is only trained on; `split` gives it one")
-
-
-def _joined(listings: list[Listing]) -> Listing:
-    whole = Listing([], format=" and ".join(dict.fromkeys(listing.format for listing in listings)))
-    whole.is_devkit = any(listing.is_devkit for listing in listings)
-    for listing in listings:
-        whole.samples += listing.samples
-        whole.classes = list(dict.fromkeys(whole.classes + listing.classes))
-        whole.category_ids |= listing.category_ids
-        whole.notes += listing.notes
-        for name, samples in listing.splits.items():
-            whole.splits.setdefault(name, []).extend(samples)
-    order = {"train": 0, "val": 1, "test": 2, UNLISTED: 4}
-    whole.splits = {name: whole.splits[name] for name in sorted(whole.splits, key=lambda n: (order.get(n, 3), n))}
-    return whole

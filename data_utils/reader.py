@@ -12,14 +12,17 @@ from data_utils.errors import BadFile, UserError
 from data_utils.finding.listing import Listing, Sample
 from data_utils.finding.paths import split_named, suffix_of
 from data_utils.finding.split_lists import NO_SPLITS, UNLISTED, training_split
+from data_utils.finding.tree import Tree
 from data_utils.formats.class_numbers import Hints
 from data_utils.image_set import ImageSet, ImageSetBuilder, Row
 from data_utils.labelling import ClassChoice, category_ids, result_labels, settle_classes
 from data_utils.layout import list_data
+from data_utils.merging import never_labelled, take_later_labels
 from data_utils.orientation import labelled_as_stored
 from data_utils.pictures.images import ImageFacts, inspect_image
 from data_utils.problems import Kind, Problem, by_kind, count, listed, some
-from data_utils.repair import looks_like_fractions, repair
+from data_utils.repair import misreading, repair
+from data_utils.resizing import follow_resizing, states_other_size
 from data_utils.settings import DataSettings
 
 
@@ -71,7 +74,12 @@ class Reader:
             settings, Hints(settings.year, class_file, self.listed_classes or (None if self.choice else classes))
         )
         self.images: dict[Sample, ImageFacts | BadFile] = {}
+        self.keeps_repeated_boxes = False
         self._as_stored: dict[Sample, bool | None] = {}
+        self._resized_trees: set[Tree] = set()
+        self.replaced: dict[Sample, Sample] = {}  # by the same image in a later data set
+        if len(settings.data_paths) > 1:
+            self.replaced = take_later_labels(self.listing, self.decode(self.listing.samples))
 
     def load(self, splits: Sequence[str] | None = None) -> Dataset:
         if splits is not None:
@@ -145,7 +153,20 @@ class Reader:
                 if isinstance(result := results[sample.image or ""], list):  # from the cache
                     result = results[sample.image or ""] = ImageFacts(*result)
                 self.images[sample] = result
+            if tree not in self._resized_trees and self._of_other_size(todo):
+                self._follow_resizing(tree)
         return {sample: image for sample in wanted if isinstance(image := self.images[sample], ImageFacts)}
+
+    def _of_other_size(self, samples: Iterable[Sample]) -> dict[Sample, ImageFacts]:
+        images = ((sample, self.images.get(sample)) for sample in samples)
+        return {s: image for s, image in images if isinstance(image, ImageFacts) and states_other_size(s, image)}
+
+    def _follow_resizing(self, tree: Tree) -> None:
+        """Decide over the whole data set, so that the result does not depend on the splits in use."""
+        self._resized_trees.add(tree)
+        samples = [sample for sample in self.listing.samples if sample.tree is tree and sample.size]
+        self.decode(samples)
+        follow_resizing(self._of_other_size(samples))
 
     def _is_as_stored(self, sample: Sample, image: ImageFacts) -> bool | None:
         """Decided over all files of a kind in the data set, so that it does not depend on the splits in use."""
@@ -164,16 +185,16 @@ class Reader:
         used = list(dict.fromkeys(sample for samples in splits.values() for sample in samples))
         self.decode(used)
         labelling = settle_classes(self.listing, used, self.choice, self.listed_classes, self.model_classes)
-        problems: list[Problem] = []
+        in_use = set(used) if self.replaced else set()
+        problems = [Problem(Kind.SUPERSEDED, old.name, new.name) for old, new in self.replaced.items() if new in in_use]
         image_sets = {}
         for name, samples in splits.items():
             ids = [sample.id for sample in samples if sample.id is not None]
             unique_ids = len(set(ids)) == len(ids)
             spare_id = max(ids, default=0) if unique_ids else 0
-            builder, superseded, position = ImageSetBuilder(), self._superseded(samples), spare_id
-            problems += [Problem(Kind.SUPERSEDED, sample.name) for sample in superseded]
+            builder, position = ImageSetBuilder(), spare_id
             for sample in samples:
-                rows = None if sample in superseded else self._rows(sample, labelling.labels, problems)
+                rows = self._rows(sample, labelling.labels, problems)
                 image = self.images.get(sample)
                 # A file that is skipped keeps its number, or results files would speak of other images.
                 position += rows is not None or sample.error is not None or isinstance(image, BadFile)
@@ -191,6 +212,8 @@ class Reader:
             remarks.append(f"Renamed: {', '.join(f'{old} to {new}' for old, new in self.choice.renamed.items())}")
         if dropped := [name for name in labelling.own if not self.choice.of_data([name])]:
             remarks.append(f"Left out by --only, and so part of the background: {some(dropped, 20)}")
+        if len(self.settings.data_paths) > 1:
+            remarks += never_labelled(self.listing, labelling)
         trees = dict.fromkeys(sample.tree for sample in used)
         rest = set(self.listing.splits.get(UNLISTED, ())).difference(used)
         if labelled := sum(sample.source is not None for sample in rest):
@@ -213,12 +236,6 @@ class Reader:
             class_error=labelling.error,
         )
 
-    def _superseded(self, samples: Sequence[Sample]) -> dict[Sample, None]:
-        """Corrected labels come back as a data set of their own, with images that an earlier one has too."""
-        images = self.decode(samples) if len(self.settings.data_paths) > 1 else {}
-        latest = {image.pixel_hash: sample.tree for sample, image in images.items()}
-        return dict.fromkeys(sample for sample, image in images.items() if sample.tree is not latest[image.pixel_hash])
-
     def _rows(self, sample: Sample, labels: Mapping[str, int], problems: list[Problem]) -> list[Row] | None:
         """A sample's repaired objects, or None if it is left out. What is wrong with it joins `problems`."""
         prefix, image = sample.tree.prefix, self.images.get(sample)
@@ -233,11 +250,10 @@ class Reader:
         if sample.error or not isinstance(image, ImageFacts):
             return None
         file = sample.name if sample.shares_source else prefix + sample.file
-        if not sample.in_fractions and looks_like_fractions(sample):
+        if cause := misreading(sample, image):
             boxes = f"its boxes in {sample.source}" if sample.shares_source else "its boxes"
-            cause = f"{boxes} are fractions from 0 to 1, and should be pixels"
-            problems.append(Problem(Kind.BAD, file, cause))
+            problems.append(Problem(Kind.BAD, file, f"{boxes} {cause}"))
             return None
-        rows, done = repair(sample, image, labels, self._is_as_stored(sample, image))
+        rows, done = repair(sample, image, labels, self._is_as_stored(sample, image), self.keeps_repeated_boxes)
         problems += [Problem(kind, file, "; ".join(dict.fromkeys(details))) for kind, details in done.items()]
         return None if Kind.NO_BOX_LEFT in done else rows

@@ -14,7 +14,7 @@ ROUNDING = 0.5  # pixels that a box may pass the edge by without a mention
 
 
 def repair(
-    sample: Sample, image: ImageFacts, labels: Mapping[str, int], as_stored: bool | None
+    sample: Sample, image: ImageFacts, labels: Mapping[str, int], as_stored: bool | None, keep_repeats: bool
 ) -> tuple[list[Row], dict[Kind, list[str]]]:
     """The sample's usable objects, in the pixels of the upright image, and what had to be done to which."""
     width, height = image.width, image.height
@@ -24,8 +24,11 @@ def repair(
     stated = tuple(sample.size) if sample.size and min(sample.size) > 0 else (width, height)
     if stated != (width, height) and not sample.in_fractions and (image.orientation < 5 or stated != (height, width)):
         done[Kind.OTHER_SIZE].append(f"{stated[0]:g} x {stated[1]:g}, not {width} x {height}")
+    if sample.resized_from:
+        done[Kind.RESIZED].append(f"from {sample.resized_from[0]:g} x {sample.resized_from[1]:g}")
 
     rows: list[Row] = []
+    seen = set()
     for name, box, difficult, crowd, area in sample.objects or ():
         if name not in labels:  # by --only
             continue
@@ -50,20 +53,32 @@ def repair(
         x1, y1, x2, y2 = map(_rounded, (x1, y1, x2, y2))
         if min(x2 - x1, y2 - y1) < SMALLEST_SIDE:
             faults = [Kind.EMPTY]
+        elif (key := (x1, y1, x2, y2, labels[name], crowd)) in seen and not keep_repeats:
+            faults = [Kind.REPEATED]
         else:
+            seen.add(key)
             size = area or _rounded((x2 - x1) * (y2 - y1))
             rows.append((x1, y1, x2, y2, labels[name], size, difficult, crowd, *overhang))
         for fault in faults:
             done[fault].append(f"{name} ({', '.join(f'{value:g}' for value in box)})")
-    if not rows and (Kind.BOXLESS in done or Kind.EMPTY in done):
+    # A point or a line may be a part of an object that has a box. Where its class has none, it is the object.
+    boxless = done.get(Kind.BOXLESS, ())
+    has_lost_object = any(labels[name] and all(row[4] != labels[name] for row in rows) for name in set(boxless))
+    if has_lost_object or (not rows and (boxless or Kind.EMPTY in done)):
         done[Kind.NO_BOX_LEFT] = []
     return rows, done
 
 
-def looks_like_fractions(sample: Sample) -> bool:
-    """Whether every box lies within the first pixel: YOLO's numbers, copied into a format that counts pixels."""
-    boxes = sample.boxes
-    return all(max(box) < 2 for box in boxes) and any(0 < value < 1 for box in boxes for value in box)
+def misreading(sample: Sample, image: ImageFacts) -> str | None:
+    """Tell what is wrong with boxes that should be in pixels, if they were clearly written in some other way."""
+    if sample.in_fractions or not (boxes := sample.boxes):
+        return None
+    if all(max(box) < 2 for box in boxes) and any(0 < value < 1 for box in boxes for value in box):
+        return "are fractions from 0 to 1, and should be pixels"
+    x1, y1, x2, y2 = boxes[0]
+    if (round(x2 - x1), round(y2 - y1)) == (image.width, image.height) and max(x1, y1) > 1:
+        return "have the width and height of the whole image, in place of their own"
+    return None
 
 
 def _rounded(value: float) -> float:

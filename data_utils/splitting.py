@@ -3,101 +3,191 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
-from data_utils.copies import copy_groups, source_name
+from data_utils.copies import copy_groups, upload_name
 from data_utils.errors import UserError
 from data_utils.finding.listing import Sample
 from data_utils.finding.split_lists import NO_SPLITS
+from data_utils.image_set import ImageSet
 from data_utils.pictures.images import ImageFacts
 from data_utils.problems import Kind, Problem
 from data_utils.reader import Dataset, Reader
+from data_utils.scenes import scene_groups
 
 SideBefore = Callable[[Sample, ImageFacts], str | None]
+TOLERATED_SHARES = (0.5, 1.75)  # of the wanted size of the validation split, where each scene draws its own lot
+FINE_TUNING = 2048  # the last so many validation images are chosen so that the total comes out right
+
+
+@dataclass(eq=False)
+class Scene:
+    """Images that go to one side together."""
+
+    samples: list[Sample]
+    lot: float  # from 0 to 1; the lowest go to validation
+    has_objects: bool
+    side: str | None  # if that is settled already
 
 
 def divide(
-    reader: Reader, samples: Sequence[Sample], rate: float, seed: int, before: SideBefore | None = None
+    reader: Reader,
+    samples: Sequence[Sample],
+    rate: float,
+    seed: int,
+    before: SideBefore | None = None,
+    exact: bool = False,
 ) -> tuple[dict[str, list[Sample]], Dataset]:
-    """The usable samples as "train" and "val", with the copies of a photo on one side; and the undivided data set.
+    """Split the usable samples into "train" and "val", with copies and scenes on one side. Also returns them whole.
 
-    Each photo draws its own lot, from its content and the seed, so it keeps its side whatever is added or removed. The
-    price is that val gets about `rate` of them, and not exactly. A side that a photo had `before` comes first.
+    Each scene draws its own lot, from its content and the seed, so it keeps its side whatever is added or removed. The
+    price is that val gets only about `rate` of the images, unless `exact` asks for that share. A side that a photo had
+    `before` comes first.
     """
     usable: list[Sample] = []
     whole = reader.assemble({NO_SPLITS: samples}, usable)
     reader.refuse_errors(whole)
-    images = reader.decode(usable)
-    keys = copy_groups(usable, [images[sample] for sample in usable]).tolist()
-    if len(set(keys)) < 2:
-        keys = [images[sample].pixel_hash for sample in usable]
-    by_key = defaultdict(list)
-    for key, sample in zip(keys, usable, strict=True):
-        by_key[key].append(sample)
-    if len(groups := list(by_key.values())) < 2:
+    images = list(reader.decode(usable).values())
+    if len({image.pixel_hash for image in images}) < 2:
         lines = [f"{reader.settings.where} needs two different labelled images to be split.", *whole.notes()]
         raise UserError("\n  ".join(lines))
+    scenes = sorted(_scenes(usable, images, whole.splits[NO_SPLITS], seed, before), key=lambda scene: scene.lot)
 
-    lots = np.array([_lot(group, images, seed) for group in groups])
-    for index, group in enumerate(groups if before else ()):
-        sides = {before(sample, images[sample]) for sample in group if before}
-        lots[index] += 1 if "train" in sides else -1 if "val" in sides else 0
-    in_val = lots < rate
-    # Whatever the lots, training gets a photo with objects, and validation too if there is another.
-    showing = set(
-        np.compress(
-            (whole.splits[NO_SPLITS].object_counts > 0) & ~whole.splits[NO_SPLITS].only_crowds, np.array(usable)
-        )
-    )
-    ranked = sorted(range(len(groups)), key=lambda i: (not showing.isdisjoint(groups[i]), lots[i]))
-    in_val[ranked.pop()] = False
-    candidates = [i for i in ranked if not showing.isdisjoint(groups[i])] or ranked
-    if not in_val[candidates].any():
-        in_val[candidates[0]] = True
-    val = {sample for index in np.flatnonzero(in_val) for sample in groups[index]}
-    return {"train": [s for s in usable if s not in val], "val": [s for s in usable if s in val]}, whole
+    # Whatever the lots, training gets a scene with objects, and validation too if there is another.
+    showing = [scene for scene in scenes if scene.has_objects] or scenes
+    val = _validation_scenes(scenes, rate, exact)
+    if val.issuperset(showing):
+        showing[-1].side = "train"
+        val = _validation_scenes(scenes, rate, exact)
+    kept = next(scene for scene in reversed(showing) if scene not in val)
+    others = [scene for scene in (showing if len(showing) > 1 else scenes) if scene is not kept]
+    if val.isdisjoint(others):
+        kept.side = "train"
+        min(others, key=lambda scene: (scene.side == "train", len(scene.samples))).side = "val"
+        val = _validation_scenes(scenes, rate, exact)
+
+    held_out = {sample for scene in val for sample in scene.samples}
+    return {"train": [s for s in usable if s not in held_out], "val": [s for s in usable if s in held_out]}, whole
 
 
-def _lot(group: Sequence[Sample], images: Mapping[Sample, ImageFacts], seed: int) -> float:
-    """From 0 to 1. The likely original draws it, so that new copies do not move a photo."""
+def _scenes(
+    samples: Sequence[Sample], images: Sequence[ImageFacts], labelled: ImageSet, seed: int, before: SideBefore | None
+) -> list[Scene]:
+    """Group the samples. A scene that an earlier run had on both sides stays parted as it was."""
+    photos = copy_groups(samples, images, any_boxes=True)
+    numbers = scene_groups(samples, images, photos, labelled.labels_by_image)
+    if len(np.unique(numbers)) < 2:  # all are copies of one photo
+        photos = numbers = np.array([image.pixel_hash for image in images], dtype=np.uint64)
+    groups = list(zip(photos.tolist(), numbers.tolist(), strict=True))
+    photo_sides: dict[int, str] = {}
+    scene_sides: dict[int, str] = {}
+    if before:
+        sides = list(map(before, samples, images))
+        for side in ("val", "train"):  # what has been trained on wins
+            for (photo, scene), own in zip(groups, sides, strict=True):
+                if own == side:
+                    photo_sides[photo] = scene_sides[scene] = side
 
-    def originality(sample: Sample) -> tuple[object, ...]:
-        return (
-            source_name(sample) is not None,
-            -images[sample].width * images[sample].height,
-            len(sample.name),
-            sample.name,
-        )
-
-    first = min(group, key=originality) if len(group) > 1 else group[0]
-    # Where there are only copies, none of them stands for the others.
-    key = source_name(first) or images[first].file_hash
-    return int.from_bytes(hashlib.sha256(f"{seed} {key}".encode(errors="replace")).digest()[:6], "big") / 2**48
+    members = defaultdict(list)
+    for index, (photo, scene) in enumerate(groups):
+        members[scene, photo_sides.get(photo) or scene_sides.get(scene)].append(index)
+    has_objects = ((labelled.object_counts > 0) & ~labelled.only_crowds).tolist()
+    return [
+        Scene([samples[i] for i in own], _lot(own, samples, images, seed), any(has_objects[i] for i in own), side)
+        for (_, side), own in members.items()
+    ]
 
 
-def without_identical(
-    reader: Reader, samples: Sequence[Sample], others: Sequence[Sample], why: Kind
-) -> tuple[list[Sample], list[Problem]]:
-    """`samples` without those whose pixels are also among `others`."""
-    taken = {image.pixel_hash for image in reader.decode(others, unlabelled_too=why is Kind.IN_TEST).values()}
-    leaked = (
-        {sample for sample, image in reader.decode(samples).items() if image.pixel_hash in taken} if taken else set()
-    )
-    return [s for s in samples if s not in leaked], [Problem(why, s.name) for s in samples if s in leaked]
+def _lot(indices: Sequence[int], samples: Sequence[Sample], images: Sequence[ImageFacts], seed: int) -> float:
+    """Draw a number from 0 to 1. The likely original draws it, so that new copies do not move a photo."""
+
+    def originality(index: int) -> tuple[object, ...]:
+        return -images[index].width * images[index].height, len(samples[index].name), samples[index].name
+
+    first = min(indices, key=originality) if len(indices) > 1 else indices[0]
+    return int.from_bytes(hashlib.sha256(f"{seed} {images[first].file_hash}".encode()).digest()[:6], "big") / 2**48
+
+
+def _validation_scenes(scenes: Sequence[Scene], rate: float, exact: bool) -> set[Scene]:
+    """Choose those whose lots are below `rate`; or, if that misses the share, those that come closest to it."""
+
+    def size(some: Sequence[Scene]) -> int:
+        return sum(len(scene.samples) for scene in some)
+
+    settled, free = ([scene for scene in scenes if scene.side == side] for side in ("val", None))
+    drawn, wanted = [scene for scene in free if scene.lot < rate], round(rate * size(scenes), 6)
+    least, most = TOLERATED_SHARES
+    if exact or not least * wanted <= size(settled) + size(drawn) <= most * wanted:
+        drawn = _closest_to(int(wanted) - size(settled), free)
+    return {*settled, *drawn}
+
+
+def _closest_to(total: int, scenes: Sequence[Scene]) -> list[Scene]:
+    """Choose scenes that have `total` images together, or as nearly as can be, from as few of the first as it takes."""
+    chosen, candidates = [], []
+    for scene in scenes:
+        if total > FINE_TUNING and len(scene.samples) <= total:
+            chosen.append(scene)
+            total -= len(scene.samples)
+        else:
+            candidates.append(scene)
+    if total <= 0:
+        return chosen
+    # Subset sum: bit n of `sums[k]` says that some of the first k candidates have n images together.
+    sums, in_reach = [1], (1 << 2 * total) - 1
+    while len(sums) <= len(candidates) and not sums[-1] >> total & 1:
+        sums.append((sums[-1] | sums[-1] << len(candidates[len(sums) - 1].samples)) & in_reach)
+    rest = min((n for n in range(2 * total) if sums[-1] >> n & 1), key=lambda n: abs(n - total))
+    for place in reversed(range(len(sums) - 1)):
+        if not sums[place] >> rest & 1:
+            chosen.append(candidates[place])
+            rest -= len(candidates[place].samples)
+    return chosen
+
+
+def leaks(reader: Reader, train: Sequence[Sample], held_out: Mapping[Kind, Sequence[Sample]]) -> dict[Sample, Problem]:
+    """Find the training images that are copies of held-out ones, or are those very images."""
+    if not any(held_out.values()):
+        return {}
+    images = reader.decode(train)
+    for kind, samples in held_out.items():  # test images are kept from training, labelled or not
+        images |= reader.decode(samples, unlabelled_too=kind is Kind.IN_TEST)
+    groups = _copy_groups(images)
+    found = {}
+    for kind, samples in reversed(list(held_out.items())):
+        for own, other in _with_copy_in(train, samples, groups):
+            found[own] = Problem(kind, own.name, "" if other.name == own.name else other.name)
+    return found
+
+
+def namesakes(train: Sequence[Sample], held_out: Sequence[Sample]) -> list[Problem]:
+    """Find the training images that may be cropped or rotated copies of held-out ones, by Roboflow's names."""
+    uploads = {name: sample for sample in held_out if (name := upload_name(sample))}
+    pairs = ((sample, uploads.get(upload_name(sample) or "")) for sample in train) if uploads else ()
+    return [Problem(Kind.NAMESAKE, own.name, other.name) for own, other in pairs if other and other is not own]
 
 
 def shared_images(
     reader: Reader, splits: Mapping[str, Sequence[Sample]]
 ) -> dict[tuple[str, str], list[tuple[Sample, Sample]]]:
-    """For each two splits that should have nothing in common, the images of the first with a copy in the second."""
-    images = reader.decode(dict.fromkeys(sample for samples in splits.values() for sample in samples))
-    numbers = copy_groups(list(images), list(images.values()))
-    groups = dict(zip(images, numbers.tolist(), strict=True))
+    """List, for each two splits that should have nothing in common, the first's images with a copy in the second."""
+    groups = _copy_groups(reader.decode(dict.fromkeys(sample for samples in splits.values() for sample in samples)))
     shared = {}
     for first, second in combinations(splits, 2):
         if {first, second} not in ({"train", "trainval"}, {"val", "trainval"}):
-            there = {groups[sample]: sample for sample in splits[second] if sample in groups}
-            shared[first, second] = [(s, there[groups[s]]) for s in splits[first] if groups.get(s) in there]
+            shared[first, second] = _with_copy_in(splits[first], splits[second], groups)
     return {names: pairs for names, pairs in shared.items() if pairs}
+
+
+def _copy_groups(images: Mapping[Sample, ImageFacts]) -> dict[Sample, int]:
+    return dict(zip(images, copy_groups(list(images), list(images.values())).tolist(), strict=True))
+
+
+def _with_copy_in(
+    samples: Sequence[Sample], others: Sequence[Sample], groups: Mapping[Sample, int]
+) -> list[tuple[Sample, Sample]]:
+    there = {groups[other]: other for other in others if other in groups}
+    return [(sample, there[groups[sample]]) for sample in samples if groups.get(sample) in there]

@@ -4,6 +4,7 @@ import argparse
 import errno
 import importlib
 import io
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -75,6 +76,9 @@ def errors_as_messages() -> Iterator[None]:
         if str(error):  # of several processes with one cause, the first speaks
             print(error if isinstance(error, Stopped) else f"Error: {error}", file=sys.stderr)
         raise Failed(130 if isinstance(error, Stopped) else 1) from None
+    except BrokenPipeError:  # as in `faster-rcnn check | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
+        raise Failed(141) from None
     except OSError as error:
         if error.filename is None and error.errno != errno.ENOSPC:
             raise

@@ -12,11 +12,11 @@ from PIL import Image
 from data_utils.classes import class_names, match_names
 from data_utils.errors import BadFile, UserError
 from data_utils.log import log, warn_once
-from data_utils.problems import listed, some
+from data_utils.problems import count, listed, some
 from data_utils.records import Detections
 from faster_rcnn.inference.engines import Engine, load_engine
 from faster_rcnn.inference.prediction import Prediction
-from faster_rcnn.inference.sources import chunks_ahead, find_inputs, read_frames, to_picture
+from faster_rcnn.inference.sources import chunks_ahead, stream_frames, to_picture
 from faster_rcnn.inference.tiling import detect_in_tiles
 from faster_rcnn.inference.video import Frame
 
@@ -127,7 +127,8 @@ class Detector:
         """A `Prediction` for each image or frame, in constant memory.
 
         Args:
-            source: a folder, a glob, a video, an animation or a stack, or a list of these; or a camera's number.
+            source: a folder, a glob, a video, an animation or a stack; a camera's number; or any iterable of these, or
+                of images as `predict` takes them.
             every: take only every so many frames of each video.
             options: as for `predict`.
 
@@ -136,16 +137,14 @@ class Detector:
         if every < 1:
             raise UserError(f"`every` must be 1 or more, not {every}.")
         request, failures = self.request(**options), list[str]()
-        paths = source if isinstance(source, list | tuple) else [source]
-        sources: Iterable[Any] = paths if isinstance(source, int) else find_inputs([*map(Path, paths)])
 
         def failed(failure: BadFile) -> None:
             failures.append(str(failure))
             log.warning(str(failure))
 
-        yield from (prediction for _, prediction in self.on_frames(read_frames(sources, every, failed), request))
+        yield from (prediction for _, prediction in self.on_frames(stream_frames(source, every, failed), request))
         if failures:
-            raise UserError(f"Not all of {source} could be read:{listed(failures)}")
+            raise UserError(f"{count(len(failures), 'file')} could not be read:{listed(failures)}")
 
     def request(
         self,

@@ -15,6 +15,10 @@ from data_utils.errors import UserError
 MIRROR = "set the environment variable HF_ENDPOINT to a mirror of Hugging Face that you can reach"
 
 
+class OfflineError(UserError):
+    """Weights could not be downloaded, since this machine has no connection. Its cause says what was seen."""
+
+
 @dataclass(frozen=True)
 class Download:
     file: str | None  # comes first, if the user has placed it as backbone/<file>
@@ -36,10 +40,13 @@ class Download:
         placed = pretrained.placed_file(self.file) if self.file else None
         try:
             return (str(placed), read_weights(placed)) if placed else (self.origin, self.fetch())
+        except pretrained.DamagedDownload as error:
+            raise UserError(str(error)) from error
         except (OSError, ValueError, HTTPException) as error:
             place = f"{self.file_url} as {placed or Path('backbone', self.file or '').resolve()}"
             if placed:
                 raise UserError(f"{error}.\nSave {place}, or remove that file to have them downloaded.") from error
             ways = [MIRROR] * (self.origin != self.file_url) + [f"save {place}"] * bool(self.file) + [otherwise]
             advice, cause = "".join(f"\n  - {way}" for way in ways), str(error).partition("\n")[0]
-            raise UserError(f"The weights at {self.origin} cannot be had ({cause}). Try again, or{advice}") from error
+            kind = OfflineError if isinstance(error, pretrained.Offline) else UserError
+            raise kind(f"{self.origin} could not be downloaded ({cause}). Try again, or{advice}") from error

@@ -34,12 +34,14 @@ from train_utils.distributed import Group, join
 from train_utils.evaluation import Evaluation, Validator
 from train_utils.loader import Loader, Source
 from train_utils.progress import ProgressBar
+from train_utils.randomness import keeping_random_state
 from train_utils.run_folder import LAST
 from train_utils.scoring import Scores, detection_cap, read_coco_results, score, write_coco_results, write_scores
 
 RESULTS = Path("validation_results")
 
 
+@keeping_random_state()
 def validate(settings: Settings, module: nn.Module | None = None) -> Scores:
     if settings.output_dir and (settings.output_dir / LAST).exists():
         raise UserError(f"{settings.output_dir} holds a run, whose report would be lost. Choose another --output-dir.")

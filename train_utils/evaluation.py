@@ -176,7 +176,8 @@ class Validator:
 
             def next_batch(step: list[Batch]) -> Batch:
                 bar.advance()
-                torch.manual_seed(0)  # the loss samples anchors and RoIs: the same draw keeps epochs comparable
+                if self.with_loss:  # which samples anchors and RoIs: the same draw keeps epochs comparable
+                    torch.manual_seed(0)
                 return step[0]
 
             return detect(model, map(next_batch, steps), truth_of, self.group, self.amp, self.with_loss, interrupted)

@@ -24,7 +24,7 @@ from data_utils.image_set import ImageSet
 from network_files import GeneralizedRCNNTransform
 from network_files.cached_features import CachedFeatures, unpadding
 
-VERSION = 1  # raise it when the ViT's output changes
+VERSION = 2  # raise it when the ViT's output, or the decoding of an image, changes
 MAX_BYTES = 20 * 10**9
 MIN_FREE_BYTES = 5 * 10**9  # are left on the disk, for checkpoints and everything else
 HEADER_BYTES = 128  # of a .npy file

@@ -1,7 +1,6 @@
 """Loading and augmenting images ahead of the model, and getting them onto its device."""
 
 import multiprocessing
-import random
 import signal
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -24,6 +22,7 @@ from data_utils.log import warn_once
 from data_utils.pictures.images import to_rgb
 from data_utils.problems import count
 from train_utils.batches import MicroBatch, seed_for
+from train_utils.randomness import seed_cpu_generators
 from train_utils.spawning import ByFile, CannotBeSent, Rehearsal, pickled, starting_children
 from train_utils.transforms import Target, Transform, corners, on_canvas, select
 
@@ -82,9 +81,7 @@ class Source:
     def batch(self, part: MicroBatch) -> Batch:
         items, failures = {}, []
         for index in part.indices:
-            seed = seed_for(self.seed, part.epoch, index)  # so that it does not matter who loads it, or when
-            for seed_with in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                seed_with(seed)
+            seed_cpu_generators(seed_for(self.seed, part.epoch, index))  # no matter who loads it, or when
             try:
                 image, target = self.dataset[index]
                 if (torch.as_tensor(target["labels"]) < 1).any():

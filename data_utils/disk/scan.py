@@ -18,7 +18,7 @@ from data_utils.disk.atomic import atomic_write
 from data_utils.disk.files import joined_path
 from data_utils.errors import BadFile
 
-CACHE_VERSION = 2  # raise it when a parser's result changes
+CACHE_VERSION = 3  # raise it when a parser's result changes
 SETTLED_SECONDS = 2  # the coarsest file clock: a younger file could change again and keep its time stamp
 BATCH = 32
 ENTRIES_PER_LINE = 1000  # of the cache, which is read and written a line at a time

@@ -31,12 +31,20 @@ class Sample:
     shares_source: bool = False  # with other images
     in_fractions: bool = False  # of the image's sides, and not in pixels
     upright: bool = False  # its tool draws on the upright photo, whatever size it states
+    resized_from: Sequence[float] | None = None  # the size that it stated, if its boxes have been scaled
     labelled_in: str | None = None  # a file that is not read, but has or may have its labels: it is never background
 
     @property
     def boxes(self) -> list[Sequence[float]]:
         """Of those objects that have one."""
         return [raw[1] for raw in self.objects or () if raw[1]]
+
+    def repeats(self, other: "Sample") -> bool:
+        """Tell whether two annotations of one format give the same boxes, in whatever order."""
+        return not (self.error or other.error) and self._named_boxes() == other._named_boxes()
+
+    def _named_boxes(self) -> set[tuple[object, ...]]:
+        return {(name, *(round(value, 4) for value in box or ())) for name, box, *_ in self.objects or ()}
 
     def take_labels(self, other: "Sample") -> None:
         self.source, self.objects, self.size = other.source, other.objects, other.size

@@ -1,8 +1,9 @@
 """Which image an annotation file belongs to, in the formats that have one file per image."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +11,22 @@ from typing import NamedTuple
 from data_utils.disk.scan import scan
 from data_utils.errors import BadFile
 from data_utils.finding.listing import RawObject, Sample
-from data_utils.finding.paths import PathIndex, fold, folder_of, is_mask_folder, name_of, parts_of, split_of, stem_of
+from data_utils.finding.paths import (
+    PathIndex,
+    fold,
+    folder_of,
+    is_image_folder,
+    is_mask_folder,
+    name_of,
+    parts_of,
+    split_of,
+    stem_of,
+)
 from data_utils.finding.tree import Tree
 
 # Folders that say what kind of file they hold, not which files: images/train and labels/train are one place.
 _KIND_FOLDER = re.compile(r"(jpeg|png)?(image|img)s?|ann(o|ot|otation)?s?|labels?|xmls?|txts?|jsons?")
+_SPARE_NAME = re.compile(r"([ _-]+copy)?( ?\(\d+\))?$", re.IGNORECASE)  # as file managers name a second file
 
 
 class Sidecar(NamedTuple):
@@ -27,13 +39,36 @@ class Sidecar(NamedTuple):
 
 def read_sidecars(parse: Callable[[Path], Sidecar], tree: Tree, sources: Sequence[str]) -> list[Sample]:
     parsed = scan(tree.root, sources, parse)
-    samples = pair(tree, sources, {source: one[0] for source, one in parsed.items() if not isinstance(one, BadFile)})
+    stated = {source: one[0] for source, one in parsed.items() if not isinstance(one, BadFile)}
+    samples = pair(tree, sources, stated)
     for sample in samples:
         if isinstance(result := parsed.get(sample.source or ""), BadFile):
             sample.error = result.cause
         elif result:
             _, sample.size, sample.objects = result
-    return samples
+    return without_spare_files(samples, stated)
+
+
+def without_spare_files(samples: Sequence[Sample], stated: Mapping[str, str]) -> list[Sample]:
+    """Drop files that only repeat an image's annotation, such as a backup. Two that differ are an error."""
+    first: dict[str | None, Sample] = {}
+    spare = set()
+    for sample in samples:
+        if sample.image and (other := first.setdefault(sample.image, sample)) is not sample:
+            if sample.repeats(other):
+                spare.add(sample)
+            else:
+                cause = f"{other.file} and {sample.file} give other boxes for {sample.image}; keep one"
+                sample.error, other.error = sample.error or cause, other.error or cause
+    if orphans := [sample for sample in samples if sample.image is None and sample.objects]:
+        by_stem = defaultdict(list)
+        for sample in first.values():
+            by_stem[fold(stem_of(sample.name))].append(sample)
+        for orphan in orphans:
+            stems = _SPARE_NAME.sub("", stem_of(orphan.file)), stem_of("/".join(parts_of(stated.get(orphan.file, ""))))
+            if any(replace(orphan, error=None).repeats(other) for stem in stems for other in by_stem[fold(stem)]):
+                spare.add(orphan)
+    return [sample for sample in samples if sample not in spare]
 
 
 def pair(tree: Tree, sources: Sequence[str], stated: Mapping[str, str]) -> list[Sample]:
@@ -68,10 +103,6 @@ def pair(tree: Tree, sources: Sequence[str], stated: Mapping[str, str]) -> list[
         found = found or [image for image in free.find(name) if split_of(image) in (split_of(source), None)]
         samples.append(_choose(tree, source, found, name))
 
-    claims = Counter(sample.image for sample in samples)
-    for sample in samples:
-        if sample.image and claims[sample.image] > 1:
-            sample.error = f"is one of {claims[sample.image]} annotation files for {sample.image}; keep one"
     # An image that a file may belong to is not without labels, and must never pass for background.
     return samples + [sample for sample in unlabelled(tree, samples) if sample.image not in taken]
 
@@ -97,6 +128,7 @@ def _choose(tree: Tree, source: str, images: Sequence[str], stated: str) -> Samp
         images = [image for image in images if image.count("/") == source.count("/")] or images
         images = [image for image in images if stem_of(image) == stem_of(source)] or images
         images = [image for image in images if name_of(image) in (stated, stem_of(source))] or images
+        images = [image for image in images if is_image_folder(folder_of(image))] or images
     if len(images) == 1:
         return Sample(tree, images[0], source)
     if images:

@@ -78,6 +78,11 @@ def is_mask_folder(folder: str) -> bool:
     return not _MASK_FOLDERS.isdisjoint(folder.lower().split("/"))
 
 
+def is_image_folder(folder: str) -> bool:
+    """Tell whether a folder's name says that it holds the photos, as train_images does beside train_masks."""
+    return bool(re.search(r"(image|img|photo)s?($|[/_ -])", folder.lower()))
+
+
 def is_as_written(path: str, written: str) -> bool:
     """Whether the folders that `written` names, if any, are those that `path` ends in."""
     return "/" not in written.replace("\\", "/") or fold(f"/{folder_of(path)}").endswith(

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from data_utils.finding.tree import Tree
 
 NO_SPLITS = "all"
 UNLISTED = "unlisted"
+DEFAULT_SUBSET = "default"  # CVAT's name for a task without subsets
 
 _FLAG = re.compile(r"\s+(-1|0|1)$")  # a per-class list says after each name whether the image shows that class
 _FLAGGED_START = re.compile(rb"\s*[^\r\n]*\S[ \t]+(-1|0|1)[ \t]*([\r\n]|$)")
@@ -99,7 +100,7 @@ def assign_splits(
         listing.splits.setdefault(home_of_the_rest, []).extend(rest)
 
 
-def training_split(splits: Mapping[str, Sequence[Sample]]) -> str | None:
+def training_split(splits: Collection[str]) -> str | None:
     """What there is to train on when no split is named: never the test images."""
     others = [name for name in splits if name not in ("val", "test", UNLISTED)]
     choices = ("train", "trainval", *(others if len(others) == 1 else ()), *(() if others else (UNLISTED,)))
@@ -129,6 +130,8 @@ def list_lines(samples: Sequence[Sample], splits: Mapping[str, Sequence[Sample]]
 
 def _from_lists(listing: Listing, reader: ListReader) -> dict[str, list[Sample]]:
     plain, per_class = _find_lists(reader.tree, {sample.source for sample in listing.samples})
+    if list(plain) == [DEFAULT_SUBSET]:
+        plain.clear()
     splits = {name: reader.read(path) for name, path in plain.items()}
     for name, paths in per_class.items():
         if name not in plain:
@@ -137,6 +140,9 @@ def _from_lists(listing: Listing, reader: ListReader) -> dict[str, list[Sample]]
         # Where each class was split on its own, an image can be on both sides.
         held_out = set(splits.get("val", ()))
         splits["train"] = [sample for sample in splits["train"] if sample not in held_out]
+    default = splits.pop(DEFAULT_SUBSET, [])
+    if rest := set(default).difference(*splits.values()):  # `split` may have shared out all of them since
+        splits[DEFAULT_SUBSET] = [sample for sample in default if sample in rest]
     test = splits.get("test", [])
     if listing.is_devkit and 2 * sum(s.objects is None and s.file[-4:] != ".xml" for s in test) > len(test):
         # From 2008 on, the challenge published its test lists without their labels.
@@ -164,8 +170,6 @@ def _find_lists(tree: Tree, annotations: set[str | None]) -> tuple[dict[str, str
             plain[stem] = path
         elif split := split_named(stem.rpartition("_")[2]):
             per_class[split].append(path)
-    if list(plain) == ["default"]:  # CVAT's name for a task without subsets
-        plain.clear()
     return plain, per_class
 
 

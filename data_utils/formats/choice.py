@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from data_utils.disk.files import MAX_LIST_BYTES
 from data_utils.errors import UserError
 from data_utils.finding.listing import Listing, Sample
-from data_utils.finding.paths import fold, stem_of, suffix_of
+from data_utils.finding.paths import fold, name_of, stem_of, suffix_of
+from data_utils.finding.split_folders import mention_in
 from data_utils.finding.split_lists import assign_splits
 from data_utils.finding.tree import Tree
 from data_utils.formats import yolo
@@ -67,6 +68,10 @@ def _read_file(tree: Tree, hints: Hints, file: str) -> Listing:
     listing = _read(format, tree, [file], hints)
     if not claimed and (listing.refusal or not listing.samples):
         raise UserError(f"{listing.refusal or f'{tree.root / file} holds no labels'}. {WHAT_IS_READ}")
+    if not listing.splits and (mention := mention_in(name_of(file).rpartition(".")[0])):  # --data-path pets_test.json
+        listing.splits = {
+            "val" if mention.split == "eval" else mention.split: [sample for sample in listing.samples if sample.source]
+        }
     return listing
 
 

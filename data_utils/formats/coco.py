@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pycocotools import mask as masks
+
 from data_utils.classes import clean_name, is_background
 from data_utils.disk.files import MAX_DOCUMENT_BYTES, number, read_json
 from data_utils.errors import BadFile
@@ -76,12 +78,24 @@ def _without_mask(fields: dict[str, Any]) -> dict[str, Any]:
     """Masks are most of a COCO file, so each is let go as soon as it is parsed. It gives a box where there is none."""
     if mask := fields.pop("segmentation", None):
         fields["has_mask"] = True
-        if isinstance(mask, list) and fields.get("bbox") in (None, [], [0, 0, 0, 0]):
-            with suppress(TypeError, ValueError):
-                values = [number(value, "a polygon's value") for polygon in mask for value in polygon]
-                if box := around(values[::2], values[1::2]):
-                    fields["bbox"] = [*box[:2], box[2] - box[0], box[3] - box[1]]
+        if fields.get("bbox") in (None, [], [0, 0, 0, 0]):
+            fields["bbox"] = None
+            with suppress(TypeError, ValueError, KeyError, OverflowError):  # `_object` reports it
+                fields["bbox"] = _bbox_of(mask)
     return fields
+
+
+def _bbox_of(mask: Any) -> list[float] | None:
+    """Find the [x, y, width, height] around a list of polygons, or around a run-length encoded mask."""
+    if isinstance(mask, list):
+        values = [number(value, "a polygon's value") for polygon in mask for value in polygon]
+        box = around(values[::2], values[1::2])
+        return box and [*box[:2], box[2] - box[0], box[3] - box[1]]
+    height, width = mask["size"]
+    if min(height, width) < 1:
+        return None
+    compressed = masks.frPyObjects(mask, height, width) if isinstance(mask["counts"], list) else mask
+    return masks.toBbox(compressed).tolist()
 
 
 def _key(id: object) -> str:
@@ -129,6 +143,8 @@ def _object(annotation: dict[str, Any], names: dict[str, str], unit: list[float]
     if (name := names.get(_key(annotation.get("category_id")))) is None:
         raise ValueError(f'its category_id {annotation.get("category_id")} is not in "categories"')
     if not (bbox := annotation.get("bbox")):
+        if "has_mask" in annotation:
+            raise ValueError("it has no bbox, and its segmentation is neither polygons nor a run-length encoded mask")
         return RawObject(name, None)
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError(f"bbox is {bbox!r:.60}, not [x, y, width, height]")
@@ -139,4 +155,6 @@ def _object(annotation: dict[str, Any], names: dict[str, str], unit: list[float]
     if attributes and "has_mask" not in annotation:  # a mask's box is around the turned shape already
         box = rotated(box, rotation_attribute(attributes.get("rotation")))
     difficult = is_true(annotation.get("difficult", attributes.get("difficult")))
-    return RawObject(name, box, difficult, is_true(annotation.get("iscrowd")), area if area > 0 else None)
+    is_cvat_mask = bool(attributes) and "has_mask" in annotation  # to CVAT, iscrowd only means run-length encoded
+    crowd = is_true(annotation.get("ignore")) or (is_true(annotation.get("iscrowd")) and not is_cvat_mask)
+    return RawObject(name, box, difficult, crowd, area if area > 0 else None)

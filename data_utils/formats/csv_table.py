@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -26,30 +26,37 @@ _COLUMNS = {
     "ymin": "ymin y1 top bboxy",
     "xmax": "xmax x2 right",
     "ymax": "ymax y2 bottom",
-    "box width": "bboxwidth",
-    "box height": "bboxheight",
-    "width": "imagewidth width",
-    "height": "imageheight height",
+    "box width": "bboxwidth boxwidth bboxw boxw",
+    "box height": "bboxheight boxheight bboxh boxh",
+    "image width": "imagewidth imgwidth imagew imgw",
+    "image height": "imageheight imgheight imageh imgh",
     "difficult": "difficult",
     "score": "score scores confidence conf prob probability",
     "split": "split subset set",
 }
-_CORNERS, _CORNER_AND_SIZE = ("xmin", "ymin", "xmax", "ymax"), ("xmin", "ymin", "box width", "box height")
+_SIDES = {"width": ("width", "w"), "height": ("height", "h")}  # of the image or of the box: the title does not say
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _HEADERLESS = ("file", *_CORNERS, "class")
 _TITLE_ROWS = 20
+
+
+class _Columns(NamedTuple):
+    named: dict[str, int]  # by the keys of _COLUMNS
+    sides: dict[str, list[int]]  # by the keys of _SIDES
+    most: int | None  # cells that a row may have; None if the last one is free text, which may hold the separator
 
 
 class _Layout(NamedTuple):
     separator: str
     first_row: int
-    columns: dict[str, int]
+    columns: _Columns
     has_header: bool = True
 
 
 def find(tree: Tree, files: list[str]) -> list[str]:
     """A table with scores is a model's predictions."""
     layouts = ((path, _layout(tree.head(path))) for path in files)
-    return [path for path, layout in layouts if layout and "score" not in layout.columns]
+    return [path for path, layout in layouts if layout and "score" not in layout.columns.named]
 
 
 def parse(path: Path) -> Document:
@@ -59,29 +66,34 @@ def parse(path: Path) -> Document:
             path,
             "has neither the columns filename, class, xmin, ymin, xmax and ymax, nor rows of file,x1,y1,x2,y2,class",
         )
-    entries: dict[str, Entry] = {}
-    objects: dict[str, list[RawObject]] = defaultdict(list)
+    entries: dict[tuple[str, str | None], Entry] = {}  # train/1.jpg and val/1.jpg may both be written as 1.jpg
+    objects: dict[tuple[str, str | None], list[RawObject]] = defaultdict(list)
     # Where spreadsheets put ";" between columns, they may write 1.234 for 1234; not so in a table that has a 10.5.
     marks = ",." if layout.separator == ";" and not re.search(r";\d+\.(\d\d?|\d{4,})\b", text) else ","
-    rows = _rows(text, layout.separator)
+    rows, columns = _rows(text, layout.separator), layout.columns
     try:
         for line, row in islice(enumerate(rows, 1), layout.first_row, None):
-            if not any(row) or row[0].startswith("# ") or _header(row) == layout.columns:  # joined tables repeat it
+            if any(_holds_rows(cell, layout.separator) for cell in row if "\n" in cell or "\r" in cell):
+                raise BadFile(path, f'row {line} has a quote (") that is not closed, and so takes in the rows below')
+            if not any(row) or row[0].startswith("# ") or _header(row) == columns:  # joined tables repeat it
                 continue
-            cells = {name: row[index] if index < len(row) else "" for name, index in layout.columns.items()}
-            if not (name := cells["file"]):
+            cells = _cells(row, columns, marks)
+            if not cells["file"]:
                 raise BadFile(path, f"row {line} names no image")
-            name = name.removeprefix("./")
-            entry = entries.setdefault(
-                name, Entry(name, objects[name], stated_size(cells), split=split_named(cells.get("split", "")))
-            )
+            key = cells["file"].removeprefix("./"), split_named(cells.get("split", ""))
+            size = stated_size(cells, "image width", "image height")
+            entry = entries.setdefault(key, Entry(key[0], objects[key], size, split=key[1]))
             try:
-                if len(row) <= max(layout.columns[key] for key in ("class", "ymin")):
+                if len(row) <= max(columns.named["class"], columns.named["ymin"]):
                     raise ValueError(f"it has only {len(row)} columns")
-                if any(cells.get(key) for key in ("class", *_CORNERS)):  # a row of just a file name is background
-                    objects[name].append(_object(cells, marks))
+                if columns.most and any(row[columns.most :]):
+                    raise ValueError(
+                        f"it has more than {columns.most} columns, as if a value held a {layout.separator!r}"
+                    )
+                if any(cells.get(name) for name in ("class", *_CORNERS)):  # a row of just a file name is background
+                    objects[key].append(_object(cells, marks))
             except ValueError as error:
-                entries[name] = entry._replace(error=f"row {line}: {error}")
+                entries[key] = entry._replace(error=f"row {line}: {error}")
     except csv.Error as error:
         raise BadFile(path, f"is not a valid table ({error})") from error
     boxes = [one for some in objects.values() for one in some if one.box]
@@ -99,6 +111,37 @@ def _rows(text: str, separator: str) -> Iterator[list[str]]:
     return ([cell.strip() for cell in row] for row in reader)
 
 
+def _holds_rows(cell: str, separator: str) -> bool:
+    """Tell whether a cell of several lines has one that looks like a row of the table."""
+    return any(line.count(separator) >= len(_HEADERLESS) - 1 for line in cell.splitlines()[1:])
+
+
+def _cells(row: Sequence[str], columns: _Columns, marks: str) -> dict[str, str]:
+    """Name a row's cells. Of widths whose titles do not say whose they are, the box takes the least if it needs one."""
+
+    def magnitude(cell: str) -> float:
+        try:
+            return _number(cell, "", marks)
+        except ValueError:
+            return 0  # it is reported if the box needs it
+
+    def cell_at(index: int) -> str:
+        return row[index] if index < len(row) else ""
+
+    cells = {name: cell_at(index) for name, index in columns.named.items()}
+    for side, indices in columns.sides.items():
+        values = sorted(map(cell_at, indices), key=magnitude)
+        if values and not _has_corners(cells) and f"box {side}" not in cells:
+            cells[f"box {side}"] = values.pop(0)
+        if values:
+            cells.setdefault(f"image {side}", values[-1])
+    return cells
+
+
+def _has_corners(names: Collection[str]) -> bool:
+    return "xmax" in names and "ymax" in names
+
+
 def _layout(head: bytes) -> _Layout | None:
     # Only ASCII matters here, so that a table in another encoding is found, and then refused by name.
     text = head.replace(b"\0", b"").decode("ascii", "ignore")
@@ -114,31 +157,36 @@ def _layout(head: bytes) -> _Layout | None:
             )  # one may be a slip, reported later
             fits = suffix_of(row[0]) in IMAGE_SUFFIXES and len(row) >= 6 and not any(row[6:]) and words <= 1
             if fits and not has_unknown_header:
-                return _Layout(separator, position, {name: index for index, name in enumerate(_HEADERLESS)}, False)
+                named = {name: index for index, name in enumerate(_HEADERLESS)}
+                return _Layout(separator, position, _Columns(named, {}, len(named)), False)
             has_unknown_header |= sum(map(bool, row)) > 2
     return None
 
 
-def _header(row: Sequence[str]) -> dict[str, int] | None:
-    titles = {re.sub(r"[\W_]", "", cell.lower()): index for index, cell in enumerate(row)}
-    if titles.keys().isdisjoint(_COLUMNS["xmin"].split()):
+def _header(row: Sequence[str]) -> _Columns | None:
+    titles = [re.sub(r"[\W_]", "", cell.lower()) for cell in row]
+    places = {title: index for index, title in enumerate(titles)}
+    if places.keys().isdisjoint(_COLUMNS["xmin"].split()):
         return None
-    found = {name: [titles[t] for t in spellings.split() if t in titles] for name, spellings in _COLUMNS.items()}
-    columns = {name: indices[0] for name, indices in found.items() if indices}
-    if columns.keys().isdisjoint({"xmax", "box width"}) and titles.keys() >= {
-        "width",
-        "height",
-    }:  # then they are the box's
-        sizes = {"box width": titles["width"], "box height": titles["height"]}
-        columns = {name: index for name, index in columns.items() if index not in sizes.values()} | sizes
-    is_whole = any(columns.keys() >= {"file", "class", *box} for box in (_CORNERS, _CORNER_AND_SIZE))
-    return columns if is_whole else None
+    found = {name: [places[t] for t in spellings.split() if t in places] for name, spellings in _COLUMNS.items()}
+    named = {name: indices[0] for name, indices in found.items() if indices}
+    sides = {side: [i for i, title in enumerate(titles) if title in spellings] for side, spellings in _SIDES.items()}
+    has_size = all(sides[side] or f"box {side}" in named for side in _SIDES)
+    if not (named.keys() >= {"file", "class", "xmin", "ymin"} and (has_size or _has_corners(named))):
+        return None
+    last = len(titles) - 1
+    ends_in_text = last not in (*named.values(), *sides["width"], *sides["height"])
+    return _Columns(named, sides, None if ends_in_text else len(titles))
 
 
 def _object(cells: dict[str, str], marks: str) -> RawObject:
-    has_corners = "xmax" in cells and "ymax" in cells
-    x1, y1, x2, y2 = (_number(cells[key], key, marks) for key in (_CORNERS if has_corners else _CORNER_AND_SIZE))
-    box = [x1, y1, x2, y2] if has_corners else [x1, y1, x1 + x2, y1 + y2]
+    if _has_corners(cells):
+        box = [_number(cells[name], name, marks) for name in _CORNERS]
+    else:
+        x, y, width, height = (
+            _number(cells[name], name, marks) for name in ("xmin", "ymin", "box width", "box height")
+        )
+        box = [x, y, x + width, y + height]
     return RawObject(class_name(cells["class"], "the class"), box, is_true(cells.get("difficult")))
 
 

@@ -38,7 +38,7 @@ def parse(path: Path) -> Document:
         for image in root.iterfind("image"):
             if not (name := image.get("name")):
                 raise ValueError(f"the <image> in line {image.sourceline} has no name")
-            shapes = [(shape, shape) for shape in image if shape.tag != "tag"]
+            shapes = [(shape, shape) for shape in image if shape.tag not in ("tag", "attribute")]
             entries.append(_entry(name, image.get("subset"), stated_size(image), shapes))
         for track in root.iterfind("track"):  # CVAT writes out every interpolated frame
             for shape in track:
@@ -86,4 +86,6 @@ def _box(shape: Any) -> Box | None:
         case "cuboid":
             corners = [corner + face for corner in ("tl", "bl", "tr", "br") for face in "12"]
             return around(*(numbers(shape, *(axis + corner for corner in corners)) for axis in "xy"))
-    return None
+        case "points" | "polyline" | "skeleton":
+            return None
+    raise ValueError("this kind of shape is not known")

@@ -18,6 +18,7 @@ from data_utils.finding.paths import (
     fold,
     folder_of,
     is_as_written,
+    is_image_folder,
     name_of,
     parts_of,
     split_named,
@@ -25,7 +26,7 @@ from data_utils.finding.paths import (
     stem_of,
     without_suffix,
 )
-from data_utils.finding.split_folders import loose_split
+from data_utils.finding.split_folders import mention_in, splits_of
 from data_utils.finding.tree import Tree
 
 
@@ -75,13 +76,12 @@ def read_documents(parse: Callable[[Path], Document], tree: Tree, sources: list[
         for split, sample in found:
             (listing.splits.setdefault(split, []) if split else without_split).append(sample)
 
+    listing.splits = {name: _without_repeats(samples) for name, samples in listing.splits.items()}
     listing.samples = [sample for samples in listing.splits.values() for sample in samples]
+    _share_objects(listing.samples)
     in_splits = {sample.image for sample in listing.samples if sample.image}
     # Beside files for the splits, a file without one is that which they were cut from, as a rule.
-    without_split = [sample for sample in without_split if sample.image not in in_splits]
-    listing.samples += without_split
-    for samples in (*listing.splits.values(), without_split):
-        _flag_repeats(samples)
+    listing.samples += _without_repeats([sample for sample in without_split if sample.image not in in_splits])
     listing.notes += by_ending_note(finder.by_ending)
     for sample in unlabelled(tree, listing.samples):
         listing.samples.append(sample)
@@ -91,30 +91,24 @@ def read_documents(parse: Callable[[Path], Document], tree: Tree, sources: list[
 
 
 def _split_names(tree: Tree, sources: list[str]) -> dict[str, str | None]:
-    """Each file's split, from its own name or its folder's. A file that is named after its one image says nothing."""
-    stems = {source: name_of(source).rpartition(".")[0] for source in sources}
-    plain = {source: split_named(stem.removeprefix("instances_")) for source, stem in stems.items()}
-    taken, names = set(plain.values()), {}
+    """Find each file's split, in its own name or its folder's. A file that is named after its image says nothing."""
+    stems = {source: name_of(source).rpartition(".")[0].removeprefix("instances_") for source in sources}
+    plain = {source: split_named(stem) or split_of(source) for source, stem in stems.items()}
+    worded = [source for source in sources if plain[source] or not tree.has_image_named(source)]
+    mentions = {source: one for source in worded if (one := mention_in(plain[source] or stems[source]))}
+    splits = splits_of(mentions, any_partner=True)
+    names, taken = {}, set(map(split_named, stems.values()))
     for source, stem in stems.items():
-        name = plain[source] or split_of(source)
-        word = (
-            None
-            if tree.has_image_named(source)
-            else next(filter(None, map(split_named, re.split(r"[\W_]+", stem))), None)
-        )
-        if not name and word:  # pets_train.json is train, but train_small.json beside train.json is not
-            name = stem.removeprefix("instances_") if word in taken else word
-        if not name and stem.startswith("instances_") and stem != "instances_default" and len(sources) > 1:
-            name = stem.removeprefix("instances_")
-        if (
-            not name
-            and not tree.has_image_named(source)
-            and (loose := loose_split(stem))
-            and loose[2]
-            and len(sources) > 1
-        ):
-            name = loose[0] if loose[0] in ("train", "val") else "test"  # TestAnnotations.json, holdout.csv
-        names[source] = name
+        is_cocos_subset = name_of(source).startswith("instances_") and stem != "default" and len(sources) > 1
+        mention = mentions.get(source)
+        if plain[source]:
+            names[source] = plain[source]
+        elif mention and mention.split in taken:  # train_small.json, beside train.json
+            names[source] = stem
+        elif len(sources) == 1 and mention and mention.split in ("train", "val"):
+            names[source] = mention.split
+        else:
+            names[source] = splits.get(source, stem if is_cocos_subset else None)
     return names
 
 
@@ -189,15 +183,30 @@ def _nearest(images: list[str], source: str, split: str | None) -> list[str]:
     for image in images:
         folders = parts_of(folder_of(image))
         shared = sum(folder in words for folder in folders) + (split is not None and split_of(image) == split)
-        by_score[shared, folder_of(image) == folder_of(source), "images" in folders].append(image)
+        by_score[shared, folder_of(image) == folder_of(source), is_image_folder(folder_of(image))].append(image)
     return by_score[max(by_score)]
 
 
-def _flag_repeats(samples: list[Sample]) -> None:
-    """An image that is entered twice in a split would be scored twice, each time against part of its boxes."""
+def _without_repeats(samples: list[Sample]) -> list[Sample]:
+    """Drop entries that repeat an image's boxes. With other boxes they are an error, since either may be right."""
     first: dict[str, Sample] = {}
+    kept = []
     for sample in samples:
-        if sample.image and sample.source and (other := first.setdefault(sample.image, sample)) is not sample:
+        if sample.image and (other := first.setdefault(sample.image, sample)) is not sample:
+            if sample.repeats(other):
+                continue
             advice = "" if other.source == sample.source else "; give one of the two as --data-path"
-            sample.error = f"has an entry for {sample.image}, which {other.source} has already{advice}"
+            sample.error = f"has an entry for {sample.image}, which {other.source} has already with other boxes{advice}"
             other.error = f"has an entry for {sample.image}, which {sample.source} has again"
+        kept.append(sample)
+    return kept
+
+
+def _share_objects(samples: list[Sample]) -> None:
+    """Give an image all its boxes in each split, where a table was split by its rows and not by its images."""
+    first: dict[tuple[str | None, str | None], Sample] = {}
+    for sample in samples:
+        if sample.image and (other := first.setdefault((sample.source, sample.image), sample)) is not sample:
+            assert isinstance(other.objects, list)
+            other.objects += sample.objects or ()
+            sample.objects = other.objects

@@ -16,6 +16,7 @@ from data_utils.formats.shapes import Box, around_points, ellipse, joined
 _SIGN = re.compile(rb'"shapes"\s*:\s*\[|"imageData"\s*:')
 _WITHOUT_EXTENT = ("point", "points", "line", "linestrip")
 _WHOLE_OBJECTS = ("rectangle", "rotation", "oriented_rectangle")  # a group of these is several objects, not parts
+_OUTLINES = (None, "", "polygon", "quadrilateral", "cuboid", "circle", "ellipse", "mask", *_WHOLE_OBJECTS)
 _NO_CLASSES = ("_background_", "__background__")
 
 
@@ -53,6 +54,8 @@ def _box(shape: dict[str, Any]) -> Box | None:
     kind, box = shape.get("shape_type"), around_points(shape.get("points"))
     if box is None or kind in _WITHOUT_EXTENT:
         return None
+    if kind not in _OUTLINES:
+        raise ValueError(f"its shape_type {kind!r:.40} is not known")
     points = [(float(x), float(y)) for x, y in shape["points"]]
     if kind == "circle":  # its centre, then a point on its rim
         radius = math.dist(points[0], points[-1])

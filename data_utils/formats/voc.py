@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.classes import clean_name, is_background
-from data_utils.disk.files import MAX_ANNOTATION_BYTES, MAX_CONFIG_BYTES, number, read_lines
+from data_utils.disk.files import MAX_ANNOTATION_BYTES, MAX_CONFIG_BYTES, number, read_json, read_lines
 from data_utils.errors import BadFile
 from data_utils.finding.listing import Listing, RawObject
 from data_utils.finding.pairing import Sidecar, read_sidecars
 from data_utils.finding.tree import Tree
 from data_utils.formats.fields import class_name, is_true, read_xml, stated_size
 from data_utils.formats.shapes import Box, around, centred, rotated, rotation_attribute
+
+_NO_OUTLINES = ("part", "attributes", "actions", "point", "keypoints", "line")
+LABEL_MAP, DATUMARO_META = "labelmap.txt", "dataset_meta.json"
 
 
 def find(tree: Tree, files: list[str]) -> list[str]:
@@ -60,8 +63,12 @@ def _box(fields: dict[str, Any]) -> Box | None:
         attributes = {_text(one, "name"): _text(one, "value") for one in map(_children, fields.get("attributes", ()))}
         box = _numbers(corners, "xmin", "ymin", "xmax", "ymax")
         return rotated(box, rotation_attribute(attributes["rotation"])) if "rotation" in attributes else box
+    if "polygon" not in fields:
+        if unknown := [tag for tag in fields if tag not in _NO_OUTLINES and (len(fields[tag]) or tag == "xmin")]:
+            raise ValueError(f"it has no <bndbox>, and its <{unknown[0]}> is not a known shape")
+        return None
     # A polygon's values are <x1>, <y1>, <x2> ..., or <x> and <y> in each <pt>.
-    values = [(_tag(one), one.text) for one in fields["polygon"].iter()] if "polygon" in fields else []
+    values = [(_tag(one), one.text) for one in fields["polygon"].iter()]
     xs, ys = ([number(text, f"<{tag}>") for tag, text in values if re.fullmatch(rf"{a}\d*", tag)] for a in "xy")
     return around(xs, ys)
 
@@ -83,8 +90,12 @@ def _numbers(fields: dict[str, Any], *tags: str) -> list[float]:
 
 
 def _label_map(tree: Tree) -> list[str]:
-    """The classes in CVAT's labelmap.txt, whose lines are name:colour:parts:actions."""
-    if not (path := tree.root / "labelmap.txt").is_file():
+    """Read the classes from Datumaro's dataset_meta.json, or from CVAT's lines of name:colour:parts:actions."""
+    if (path := tree.root / DATUMARO_META).is_file():
+        meta = read_json(path, MAX_CONFIG_BYTES)
+        if isinstance(meta, dict) and isinstance(meta.get("labels"), list):
+            return [clean_name(str(name)) for name in meta["labels"]]
+    if not (path := tree.root / LABEL_MAP).is_file():
         return []
     lines = [line for line in read_lines(path, MAX_CONFIG_BYTES) if line.count(":") >= 3 and not line.startswith("# ")]
     names = [clean_name(line.rsplit(":", 3)[0]) for line in lines]

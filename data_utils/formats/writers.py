@@ -13,6 +13,8 @@ from lxml import etree
 
 from data_utils.disk.atomic import atomic_folder, refuse_existing
 from data_utils.errors import UserError
+from data_utils.finding.split_lists import DEFAULT_SUBSET, NO_SPLITS, training_split
+from data_utils.formats.voc import DATUMARO_META, LABEL_MAP
 from data_utils.image_set import ImageSet
 from data_utils.records import AnnotatedImage
 
@@ -20,7 +22,10 @@ Format = Literal["voc", "coco", "yolo"]
 Splits = Mapping[str, ImageSet]
 
 # One folder holds one data set: a second format beside it would hide the first, or be hidden.
-_TOP_NAMES = ("Annotations", "JPEGImages", "ImageSets", "labelmap.txt", "annotations", "images", "labels", "data.yaml")
+_TOP_NAMES = (
+    *("Annotations", "JPEGImages", "ImageSets", LABEL_MAP, DATUMARO_META),
+    *("annotations", "images", "labels", "data.yaml"),
+)
 _NOT_IN_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -55,44 +60,48 @@ def write_dataset(
 
 
 class _ImageCopier:
-    """Copies images into one folder. Annotations go by stem, so no two images share one, whatever its case."""
+    """Copies images. Annotations and results files go by stem, so no two images share one, whatever its case."""
 
-    def __init__(self, folder: Path, renamed: list[str], reserved: Iterable[str] = ()) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.renamed = folder, renamed
-        self.names: dict[Path, Path] = {}
-        self.uses = dict.fromkeys(reserved, 1)
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self.renamed: list[str] = []
+        self._names: dict[Path, Path] = {}
+        self._uses = dict.fromkeys(reserved, 1)
 
-    def copy(self, source: Path) -> Path:
-        """The copy's file name."""
-        if source not in self.names:
-            stem = wanted = _NOT_IN_XML.sub("_", source.stem).strip().lstrip(".") or "image"
-            while stem.casefold() in self.uses:
-                self.uses[wanted.casefold()] += 1
-                stem = f"{wanted}_{self.uses[wanted.casefold()]}"
-            self.uses[stem.casefold()] = 1
-            self.names[source] = Path(stem + source.suffix)
-            shutil.copyfile(source, self.folder / self.names[source])
+    def copy(self, source: Path, folder: Path) -> Path:
+        """Copy an image into a folder, and return its file name there."""
+        if source not in self._names:
+            stem = wanted = _NOT_IN_XML.sub("_", source.stem).strip().lstrip(".#") or "image"
+            while stem.casefold() in self._uses:
+                self._uses[wanted.casefold()] += 1
+                stem = f"{wanted}_{self._uses[wanted.casefold()]}"
+            self._uses[stem.casefold()] = 1
+            self._names[source] = Path(stem + source.suffix)
             if stem != source.stem:
-                self.renamed.append(f"{source} is now {self.names[source]}")
-        return self.names[source]
+                self.renamed.append(f"{source} is now {self._names[source]}")
+        if not (target := folder / self._names[source]).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+        return self._names[source]
 
 
 def _write_voc(folder: Path, classes: Sequence[str], splits: Splits) -> list[str]:
     if unfit := [name for name in classes if _NOT_IN_XML.search(name)]:
         raise UserError(f"XML cannot hold the control character in the class name {unfit[0]!r}.")
-    copier = _ImageCopier(folder / "JPEGImages", [])
+    copier = _ImageCopier()
     (folder / "Annotations").mkdir()
     for split, images in splits.items():
         stems = []
         for image in images:
-            name = copier.copy(image.path)
+            name = copier.copy(image.path, folder / "JPEGImages")
             (folder / "Annotations" / f"{name.stem}.xml").write_bytes(_voc_xml(image, name, classes))
             stems.append(name.stem)
-        if list(splits) != ["all"]:
-            _write_lines(folder / "ImageSets" / "Main" / f"{split}.txt", stems)
-    # XML has no class list. This is CVAT's, and keeps the order and the classes that have no box.
-    _write_lines(folder / "labelmap.txt", (f"{name}:::" for name in ("background", *classes)))
+        subset = DEFAULT_SUBSET if list(splits) == [NO_SPLITS] else split  # CVAT finds the images by these lists
+        _write_lines(folder / "ImageSets" / "Main" / f"{subset}.txt", stems)
+    # XML has no class list. These are CVAT's, and keep the order and the classes that have no box.
+    if any(":" in name or name.startswith("#") or name == "background" for name in classes):
+        (folder / DATUMARO_META).write_text(json.dumps({"labels": list(classes)}), encoding="utf-8")
+    else:
+        _write_lines(folder / LABEL_MAP, (f"{name}:::" for name in ("background", *classes)))
     return copier.renamed
 
 
@@ -114,18 +123,17 @@ def _voc_xml(image: AnnotatedImage, name: Path, classes: Sequence[str]) -> bytes
 
 
 def _write_coco(folder: Path, classes: Sequence[str], splits: Splits, ids: Sequence[int]) -> list[str]:
-    renamed: list[str] = []
+    copier = _ImageCopier()
     (folder / "annotations").mkdir()
     categories = [{"id": id, "name": name, "supercategory": ""} for id, name in zip(ids, classes, strict=True)]
     for split, images in splits.items():
-        unsplit = list(splits) == ["all"]
-        copier = _ImageCopier(folder / "images" / ("" if unsplit else split), renamed)
+        image_folder = folder / "images" / ("" if list(splits) == [NO_SPLITS] else split)
         has_own_ids = len({image.id for image in images}) == len(images)
         entries: list[dict[str, object]] = []
         annotations: list[dict[str, object]] = []
         for position, image in enumerate(images, 1):
             id = image.id if has_own_ids else position
-            name = str(copier.copy(image.path))
+            name = str(copier.copy(image.path, image_folder))
             entries.append({"id": id, "file_name": name, "width": image.width, "height": image.height})
             for (x1, y1, x2, y2), label, area, difficult, crowd in _objects(image):
                 annotations.append(
@@ -135,26 +143,30 @@ def _write_coco(folder: Path, classes: Sequence[str], splits: Splits, ids: Seque
                     | ({"difficult": 1} if difficult else {})
                 )
         document = {"info": {}, "licenses": [], "categories": categories, "images": entries, "annotations": annotations}
-        path = folder / "annotations" / f"instances_{'default' if unsplit else split}.json"
+        path = folder / "annotations" / f"instances_{split}.json"
         path.write_text(json.dumps(document), encoding="utf-8")
-    return renamed
+    return copier.renamed
 
 
 def _write_yolo(folder: Path, classes: Sequence[str], splits: Splits) -> list[str]:
     renamed: list[str] = []
-    unsplit = list(splits) == ["all"]
+    unsplit = list(splits) == [NO_SPLITS]
     for split, images in splits.items():
         below = "" if unsplit else split
-        copier = _ImageCopier(folder / "images" / below, renamed, reserved=["classes"])
+        copier = _ImageCopier(reserved=["classes"])
         for image in images:
             if len(image.crowd) and image.crowd.all():
                 continue  # without its crowds it would pass for background
             lines = [_yolo_line(image, box, label) for box, label, _, _, crowd in _objects(image) if not crowd]
-            _write_lines(folder / "labels" / below / f"{copier.copy(image.path).stem}.txt", lines)
+            name = copier.copy(image.path, folder / "images" / below)
+            _write_lines(folder / "labels" / below / f"{name.stem}.txt", lines)
+        renamed += copier.renamed
     if unsplit:
         _write_lines(folder / "labels" / "classes.txt", classes)  # where labelImg looks for it
-    # YOLO's trainers insist on a train and a val entry; one folder for both is their way to say "no splits".
-    sources = {"train": "images", "val": "images"} if unsplit else {split: f"images/{split}" for split in splits}
+    # YOLO's trainers insist on a train and a val entry. One folder for both is their way to say "no validation split".
+    folders = {} if unsplit else {split: f"images/{split}" for split in splits}
+    train = "images" if unsplit else folders.get(training_split(splits) or "")
+    sources = {"train": train, "val": train} | folders
     text = yaml.safe_dump({**sources, "names": dict(enumerate(classes))}, allow_unicode=True, sort_keys=False)
     (folder / "data.yaml").write_text(text, encoding="utf-8")
     return renamed

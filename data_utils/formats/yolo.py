@@ -8,7 +8,7 @@ from data_utils.disk.files import MAX_ANNOTATION_BYTES, number, read_lines
 from data_utils.disk.scan import scan
 from data_utils.errors import BadFile, UserError
 from data_utils.finding.listing import Listing, RawObject
-from data_utils.finding.pairing import pair
+from data_utils.finding.pairing import pair, without_spare_files
 from data_utils.finding.paths import folder_of, split_named, stem_of
 from data_utils.finding.tree import Tree
 from data_utils.formats.class_numbers import Hints, is_class_list, name_numbers
@@ -56,6 +56,7 @@ def read(tree: Tree, sources: list[str], hints: Hints) -> Listing:
             sample.in_fractions = sample.upright = True
         except ValueError as error:
             sample.error = str(error)
+    listing.samples = without_spare_files(listing.samples, {})
     return listing
 
 

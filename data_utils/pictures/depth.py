@@ -42,8 +42,7 @@ def deep_colours(image: Image.Image) -> np.ndarray | None:
     if layout[:-1] not in ("RGB;16", "RGBA;16", "RGBX;16"):
         return None
     swapped = layout[:-1] + _OTHER_BYTE_ORDER[layout[-1]]
-    file.seek(0)
-    low = Image.OPEN[image.format][0](file, "")
+    low = Image.open(file, formats=[image.format])
     low.seek(image.tell())
     low.tile = [t._replace(args=swapped if image.format == "PNG" else (swapped, *t[3][1:])) for t in tiles]
     low_bytes = np.asarray(low)[..., :3]

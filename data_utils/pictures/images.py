@@ -6,12 +6,12 @@ import importlib
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from data_utils.disk.files import walk
 from data_utils.errors import BadFile
@@ -118,9 +118,12 @@ def load_annotated(record: AnnotatedImage) -> Image.Image:
 
 
 def to_rgb(image: Image.Image, copy: bool = True) -> Image.Image:
-    """An upright RGB image without metadata. Deep pixels are scaled, and transparent ones lie on white."""
-    deep = deep_colours(image)
-    image.load()  # first, because Pillow turns a TIFF itself as it loads
+    """Make an upright RGB image without metadata. Deep pixels are scaled, and a fourth band is dropped."""
+    pillows_limit = Image.MAX_IMAGE_PIXELS or 2**26  # None while another thread has lifted it
+    is_huge = pillows_limit < image.width * image.height <= MAX_PIXELS
+    with _without_pixel_limit() if is_huge else nullcontext():  # Pillow checks a TIFF again as it decodes
+        deep = deep_colours(image)
+        image.load()  # first, because Pillow turns a TIFF itself as it loads
     turn = _TURNS.get(_orientation(image))
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(to_8_bits(np.asarray(image)))
@@ -128,12 +131,24 @@ def to_rgb(image: Image.Image, copy: bool = True) -> Image.Image:
         alpha = image.split()[3:]
         image = Image.merge(image.mode, [*Image.fromarray(to_8_bits(deep)).split(), *alpha])
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _without_alpha(image.convert("RGBA"))
     if turn is not None:
         image = image.transpose(turn)
     image = image.convert("RGB") if copy or image.mode != "RGB" else image._new(image.im)
     image.info = {}  # or a viewer would turn a saved copy a second time
     return image
+
+
+def _without_alpha(image: Image.Image) -> Image.Image:
+    """Drop the fourth band, which may be infrared or a mask as well as transparency.
+
+    Wholly transparent pixels with nothing beneath them turn white, or a black drawing would vanish in its background.
+    """
+    colours, hidden = image.convert("RGB"), image.getchannel("A").point(lambda alpha: 0 if alpha else 255)
+    colours_beneath = np.count_nonzero(colours.histogram(hidden))
+    if colours_beneath == 3:  # one level in each band
+        colours.paste("white", mask=hidden)
+    return colours
 
 
 def inspect_image(path: Path) -> ImageFacts:
@@ -170,17 +185,15 @@ def _opened(source: Path | IO[bytes]) -> Iterator[Image.Image]:
     try:
         with ExitStack() as held:
             file = held.enter_context(source.open("rb")) if isinstance(source, Path) else source
-            if (image := _identified(file)) is None:
+            try:
+                with _without_pixel_limit():
+                    image = Image.open(file, formats=_photo_formats())
+            except UnidentifiedImageError as error:
                 if str(name).lower().endswith((".heic", ".heif")) and "HEIF" not in Image.OPEN:
-                    raise BadFile(name, "is a HEIC photo; `pip install pillow-heif` to read it")
-                raise BadFile(name, "is not an image" if file.seek(0, 2) else "is empty (0 bytes)")
+                    raise BadFile(name, "is a HEIC photo; `pip install pillow-heif` to read it") from error
+                raise BadFile(name, "is not an image" if file.seek(0, 2) else "is empty (0 bytes)") from error
             if image.width * image.height > MAX_PIXELS:
                 raise BadFile(name, too_large)
-            if image.format == "TIFF" and image.width * image.height > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
-                # Pillow checks these again as it decodes. Its limit is the whole process's, so it is put back.
-                held.enter_context(_lifting_limit)
-                held.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
-                Image.MAX_IMAGE_PIXELS = MAX_PIXELS
             yield image
     except Image.DecompressionBombError as error:
         raise BadFile(name, too_large) from error
@@ -189,19 +202,21 @@ def _opened(source: Path | IO[bytes]) -> Iterator[Image.Image]:
         raise BadFile(name, f"cannot be read ({reason})" if reason else f"is cut off or damaged ({error})") from error
 
 
-def _identified(file: IO[bytes]) -> Image.Image | None:
-    """As `Image.open`, without its limit on pixels, which is too low for aerial and microscope images.
-
-    Only photo formats: Pillow would hand a PostScript file named .jpg to another program.
-    """
+def _photo_formats() -> list[str]:
+    """List the formats that may be opened. Given all, Pillow would hand a PostScript file to another program."""
     Image.init()
-    start = file.read(16)
-    for decoder, accepts in (Image.OPEN[name] for name in _SUFFIXES_BY_FORMAT if name in Image.OPEN):
-        if accepts and (verdict := accepts(start)) and not isinstance(verdict, str):
-            file.seek(0)
-            with suppress(SyntaxError, IndexError, TypeError, struct.error):
-                return decoder(file, "")
-    return None
+    return [name for name in _SUFFIXES_BY_FORMAT if name in Image.OPEN]
+
+
+@contextmanager
+def _without_pixel_limit() -> Iterator[None]:
+    """Lift Pillow's limit, which is too low for aerial images. It is the whole process's, so it is put back."""
+    with _lifting_limit:
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
 
 
 def _orientation(image: Image.Image) -> int:

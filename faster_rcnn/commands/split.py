@@ -9,14 +9,14 @@ from data_utils.finding.split_lists import list_folder, list_lines
 from data_utils.problems import Kind, count
 from data_utils.reader import Reader
 from data_utils.settings import DataSettings
-from data_utils.splitting import divide, without_identical
+from data_utils.splitting import divide, leaks
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
-    """Split a data set into train.txt and val.txt, keeping the copies of a photo together. Existing lists stay."""
+    """Split a data set into train.txt and val.txt, keeping copies and video frames together. Existing lists stay."""
 
-    val_rate: Annotated[float, "expected share of the images that go to val.txt"] = 0.5
+    val_rate: Annotated[float, "share of the images that go to val.txt"] = 0.5
     seed: Annotated[int, "random seed; the same seed gives the same split"] = 0
 
     def __post_init__(self) -> None:
@@ -36,11 +36,12 @@ def run(settings: Settings) -> None:
     if reader.find("val") is not None:
         raise UserError(f"{settings.where} has a validation split already.")
 
-    samples, in_test = without_identical(reader, reader.splittable(), reader.find("test") or [], Kind.IN_TEST)
-    sides, whole = divide(reader, samples, settings.val_rate, settings.seed)
+    in_test = leaks(reader, reader.splittable(), {Kind.IN_TEST: reader.find("test") or []})
+    samples = [sample for sample in reader.splittable() if sample not in in_test]
+    sides, whole = divide(reader, samples, settings.val_rate, settings.seed, exact=True)
     lines = list_lines(reader.listing.samples, sides)
     _write_both({paths[side]: "".join(f"{line}\n" for line in lines[side]) for side in sides})
-    for note in replace(whole, problems=(*whole.problems, *in_test)).notes():
+    for note in replace(whole, problems=(*whole.problems, *in_test.values())).notes():
         print(note)
     for side, path in paths.items():
         print(f"{path}: {count(len(sides[side]), 'image')}")

@@ -112,6 +112,26 @@ def read_frames(sources: Iterable[Path | int], every: int, failed: Callable[[Bad
             failed(BadFile(source, f"is no image. If it is a video: {error}"))
 
 
+def stream_frames(source: Any, every: int, failed: Callable[[BadFile], None]) -> Iterator[Frame]:
+    """Yield the pictures of a path, a camera or an image, or of an iterable of these, which is read as it is needed."""
+    is_file = isinstance(source, str | bytes | bytearray | memoryview) or hasattr(source, "read")
+    is_single = is_file or getattr(source, "ndim", 4) < 4 or not isinstance(source, Iterable)
+    for item in [source] if is_single else source:
+        if isinstance(item, int):
+            yield from read_frames([item], every, failed)
+        elif not isinstance(item, str | os.PathLike):
+            yield Frame(to_picture(item))
+        else:
+            try:
+                files = find_inputs([Path(item)])
+            except UserError:
+                if is_single:
+                    raise
+                failed(BadFile(item, "is not there, or holds no image or video"))
+            else:
+                yield from read_frames(files, every, failed)
+
+
 def _frames_of(source: Path | int, every: int) -> Iterator[Frame]:
     if isinstance(source, Path) and source.suffix.lower() not in (".mjpeg", ".mjpg"):  # which start like a JPEG
         try:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from data_utils.disk.atomic import atomic_write
 from data_utils.errors import BadFile
@@ -19,8 +19,12 @@ from faster_rcnn.extras import import_extra
 TICK = Fraction(1, 90_000)  # seconds
 LEAST_GAP = 0.15  # seconds; a whole video may end this long, or a frame, before the length that it states
 NOT_VIDEO = {"tty", "bin", "concat", "hls", "dash"}  # FFmpeg would play text, and follow lists of other files
-# FFmpeg's driver for cameras on each system, and its name for camera N
-CAMERAS = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}"), "win32": ("vfwcap", "{}")}
+# FFmpeg's driver for cameras on each system, its name for camera N, and its options
+CAMERAS = {
+    "linux": ("v4l2", "/dev/video{}", {}),
+    "darwin": ("avfoundation", "{}", {"framerate": "30"}),  # a Mac's camera refuses FFmpeg's default of 29.97
+    "win32": ("vfwcap", "{}", {}),
+}
 
 
 @dataclass(frozen=True)
@@ -44,14 +48,15 @@ class Frame:
 def read_video(source: Path | int, every: int = 1) -> Iterator[Frame]:
     """Of a file, or of the camera with that number. A damaged file raises a BadFile after the frames that it has."""
     av = import_extra("av", "video")
+    options = {"protocol_whitelist": "file"}  # a playlist under a video's name must not open anything but files
     if isinstance(source, Path):
         file, name, driver, address = source, str(source), None, str(source.resolve())
     else:
-        driver, pattern = CAMERAS.get(sys.platform, CAMERAS["linux"])
+        driver, pattern, camera_options = CAMERAS.get(sys.platform, CAMERAS["linux"])
+        options |= camera_options
         file, name, address = None, f"camera {source}", pattern.format(source)
     try:
-        # A playlist under a video's name must not make FFmpeg open anything but files.
-        with av.open(address, format=driver, options={"protocol_whitelist": "file"}) as container:
+        with av.open(address, format=driver, options=options) as container:
             streams = [one for one in container.streams.video if not one.disposition & one.disposition.attached_pic]
             if not streams or container.format.name in NOT_VIDEO:
                 raise BadFile(name, "is neither an image nor a video")
@@ -63,8 +68,10 @@ def read_video(source: Path | int, every: int = 1) -> Iterator[Frame]:
                 start = seconds if start is None else start
                 if number % every == 0:
                     picture = Image.fromarray(to_rgb.reformat(frame, format="rgb24").to_ndarray())
-                    picture = picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
-                    video = Video(rate, 1 / aspect if frame.rotation % 180 else aspect, total)
+                    is_mirrored, degrees = _display_turn(frame)
+                    picture = ImageOps.mirror(picture) if is_mirrored else picture
+                    picture = picture.rotate(degrees, expand=True) if degrees else picture
+                    video = Video(rate, 1 / aspect if degrees % 180 else aspect, total)
                     yield Frame(picture, file, number, seconds - start, video)
             if number < 0:
                 raise BadFile(name, "has no frames")
@@ -72,6 +79,14 @@ def read_video(source: Path | int, every: int = 1) -> Iterator[Frame]:
         raise BadFile(name, "is cut off or damaged") from error
     except av.FFmpegError as error:
         raise BadFile(name, f"cannot be read as an image or a video ({error.strerror})") from error
+
+
+def _display_turn(frame: Any) -> tuple[bool, int]:
+    """Tell whether a player mirrors a frame, and by how many degrees it then turns it anticlockwise."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False, 0
+    a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()  # (x, y) is shown at (a x + c y, b x + d y)
+    return a * d < b * c, round(math.degrees(math.atan2(c, d)))
 
 
 def _decoded(container: Any, stream: Any, rate: Fraction, name: str) -> Iterator[Any]:

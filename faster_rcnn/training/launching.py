@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pickle
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import distributed as dist
+from torch.multiprocessing import ProcessExitedException, spawn
 
 from data_utils.errors import UserError
 from faster_rcnn.cli import errors_as_messages
@@ -20,6 +20,7 @@ from train_utils.spawning import CannotBeSent, pickled, starting_children
 from train_utils.stop_signals import Stopped, stop_after, stop_requests
 
 T = TypeVar("T")
+SECONDS_TO_STOP = 20  # for the other processes, once one has ended; then they are asked to, and at last killed
 
 
 def launch(job: Callable[[], T], devices: list[torch.device]) -> T:
@@ -28,29 +29,22 @@ def launch(job: Callable[[], T], devices: list[torch.device]) -> T:
         content = pickled(job)
     except CannotBeSent as error:
         raise UserError(f"Your parts cannot be sent to other processes ({error}). Use torchrun.") from error
-    context = multiprocessing.get_context("spawn")
-    lifeline, held = context.Pipe(duplex=False)  # the ranks stop once it is closed, or this process is gone
-    with tempfile.TemporaryDirectory() as folder, stop_requests() as interrupted:
+    lifeline, held = multiprocessing.Pipe(duplex=False)  # the ranks stop once it is closed, or this process is gone
+    with tempfile.TemporaryDirectory() as folder, stop_requests() as interrupted, held:
         threads, method = max(1, torch.get_num_threads() // len(devices)), multiprocessing.get_start_method()
-        common = Path(folder), devices, threads, method, lifeline
-        ranks = [context.Process(target=_work, args=(rank, *common)) for rank in range(len(devices))]
         Path(folder, "job").write_bytes(content)
-        with held:
-            with starting_children(content):
-                for process in ranks:
-                    process.start()
-            while (codes := [process.exitcode for process in ranks]).count(0) < len(ranks):
-                if any(codes) or interrupted.is_set():
-                    break
-                time.sleep(0.1)
-        for process in ranks:
-            process.join()
-        if Path(folder, "result").exists():
-            return pickle.loads(Path(folder, "result").read_bytes())
-    failed = next((rank for rank, code in enumerate(codes) if code not in (None, 0, 130)), None)
-    if interrupted.is_set() or failed is None:
-        raise Stopped("")
-    raise UserError(f"Process {failed} ended with status {codes[failed]}, so all were stopped.")
+        with starting_children(content):
+            ranks = spawn(_work, (Path(folder), devices, threads, method, lifeline), len(devices), join=False)
+        try:
+            while not ranks.join(timeout=0.1, grace_period=SECONDS_TO_STOP):
+                if interrupted.is_set():
+                    held.close()
+        except ProcessExitedException as error:
+            if interrupted.is_set() or error.exit_code == 130:
+                raise Stopped("") from None
+            cause = f"Process {error.error_index} ended with status {error.exit_code}"
+            raise UserError(f"{cause}, so all were stopped.") from None
+        return pickle.loads(Path(folder, "result").read_bytes())
 
 
 def _work(rank: int, folder: Path, devices: list[torch.device], threads: int, method: str, lifeline: Any) -> None:

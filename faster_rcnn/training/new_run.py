@@ -13,6 +13,7 @@ from backbone.stages import body_of
 from data_utils.errors import UserError
 from data_utils.settings import DataSettings
 from faster_rcnn.checkpoint import Checkpoint
+from faster_rcnn.downloads import OfflineError
 from faster_rcnn.model_settings import PROPOSALS_PER_OBJECT, ModelSettings
 from faster_rcnn.models import CUSTOM, build_model, classes_of, configure, differences, has_random_backbone, settings_of
 from faster_rcnn.options import part_of
@@ -76,8 +77,8 @@ def _default_model(settings: TrainSettings, parts: Parts, data: RunData, device:
     is_open = data.files and is_quick and settings.init in (None, "imagenet") and settings.recipe != "classic"
     try:
         result = probe(data.train, device) if is_open else None
-    except UserError:  # as on a machine without a network, where only the MobileNet's file has been placed
-        return LIGHT_MODEL, [f"{DINOV2_MODEL} was not considered, since its weights cannot be had"]
+    except OfflineError as error:  # the MobileNet's file may have been placed
+        return LIGHT_MODEL, [f"{DINOV2_MODEL} was not considered, since this machine is offline ({error.__cause__})"]
     return (result.model, [str(result)]) if result else (LIGHT_MODEL, [])
 
 

@@ -46,7 +46,7 @@ def test_a_round_trip_keeps_every_box_of_bccd(tmp_path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_awkward_names_stay_text_and_clashes_are_resolved(tmp_path, format):
     classes = ("z<b>&amp;", "no", "a: b, [c]", "安全帽", "010", "never used")
-    [image] = load(voc(tmp_path / "data", a=[CAT] * 5)).splits["all"]
+    [image] = load(voc(tmp_path / "data", a=[("cat", 8, 6, 40 + n, 30) for n in range(5)])).splits["all"]
     names = ("x/a.jpg", "y/a.jpg", "y/A.png", "classes.jpg", "a_2.jpg", "b & c.jpg")
     images = [replace(image, path=photo(tmp_path / name), labels=np.arange(1, 6)) for name in names]
     losses = write_dataset(format, tmp_path / "out", classes, {"all": iter(images)})
@@ -65,7 +65,7 @@ def test_flags_are_kept_where_they_can_be_and_named_where_not(tmp_path, capsys):
     for format in ("coco", "voc"):
         image = load(converted(tmp_path / "data", format, tmp_path / format)).splits["all"][0]
         assert (image.difficult.tolist(), image.crowd.tolist()) == ([True, False], [False, True])
-    official = COCO(tmp_path / "coco/annotations/instances_default.json")
+    official = COCO(tmp_path / "coco/annotations/instances_all.json")
     assert (official.getCatIds(), official.getImgIds(), official.anns[1]["area"]) == ([3, 8], [10, 11], 9)
     capsys.readouterr()
     assert read(converted(tmp_path / "data", "yolo", tmp_path / "yolo")) == {"all": {"a": [CAT]}}
@@ -90,7 +90,11 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path):
 def test_check_reports_everything_at_once(tmp_path, capsys):
     hard = element(*DOG, extra="<difficult>1</difficult>")
     data = voc(
-        tmp_path / "data", {"train": "ab", "val": "c"}, a=[CAT, CAT, hard], b=[CAT], c=[CAT, ("cat", 5, 5, 5, 5)]
+        tmp_path / "data",
+        {"train": "ab", "val": "c"},
+        a=[CAT, ("cat", 1, 1, 9, 9), hard],
+        b=[CAT],
+        c=[CAT, ("cat", 5, 5, 5, 5)],
     )
     shutil.copy(data / "JPEGImages/a.jpg", data / "JPEGImages/c.jpg")
     assert check.run(check.Settings(data_path=data, output_dir=tmp_path / "sheet")) == 0

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from data_samples import (
     CAT,
+    SIZE,
     YOLO_BOX,
     beside,
     coco,
@@ -23,7 +24,7 @@ from data_samples import (
 )
 from PIL import Image, ImageEnhance, ImageOps
 
-from data_utils import copies
+from data_utils import copies, thumbnails
 from data_utils.dataset import load_for_scoring, load_for_training, load_to_resume
 from data_utils.errors import UserError
 from data_utils.provenance import DataRecord
@@ -69,7 +70,8 @@ def test_a_photo_keeps_its_side_when_the_data_grows(tmp_path):
     before = val_of(beside(tmp_path, *numbered("p", 40)))
     beside(tmp_path, *numbered("a", 30), *numbered("z", 30))
     for stem in numbered("p", 40):
-        scene(stem).resize((40, 30)).save(beside(tmp_path, f"a-{stem}") / f"a-{stem}.jpg")
+        scene(stem).resize((40, 30)).save(tmp_path / f"a-{stem}.jpg")
+        put(tmp_path / f"a-{stem}.xml", xml(("cat", 4, 3, 20, 15), size=(40, 30)))
     assert {name for name in val_of(tmp_path) if name[0] == "p"} == before
 
 
@@ -109,16 +111,20 @@ COPIES = {
 
 
 @pytest.mark.parametrize("change", COPIES)
-def test_copies_stay_on_one_side_and_are_reported_across_given_splits(tmp_path, change):
+def test_copies_stay_on_one_side_and_are_not_trained_on_across_given_splits(tmp_path, change):
     beside(tmp_path, *numbered("one/", 30), *numbered("two/x", 30))
     for stem in numbered("", 30):
-        COPIES[change](scene(stem)).save(tmp_path / f"two/x{stem}.jpg", quality=50)
+        mask = Image.new("RGB", SIZE)
+        mask.paste("white", CAT[1:])
+        box = COPIES[change](mask).convert("L").point(lambda level: 255 * (level > 127)).getbbox()
+        (copy := COPIES[change](scene(stem))).save(tmp_path / f"two/x{stem}.jpg", quality=50)
+        put(tmp_path / f"two/x{stem}.xml", xml(("cat", *box), size=copy.size))
     train, val = ({name[-6:] for name in names} for names in sides(tmp_path)[1].values())
     assert val and not train & val
     (tmp_path / "one").rename(tmp_path / "train")
     (tmp_path / "two").rename(tmp_path / "val")
-    dataset, _ = load_for_training(DataSettings(data_path=tmp_path), 0)
-    assert "30 files: trained on, but looks like a copy" in "".join(dataset.notes())
+    dataset, _ = load_for_training(DataSettings(data_path=beside(tmp_path, "train/other")), 0)
+    assert list(contents(dataset)["train"]) == ["other"] and "30 files: left out" in "".join(dataset.notes())
 
 
 @pytest.mark.parametrize(
@@ -131,10 +137,11 @@ def test_copies_are_known_by_their_names(tmp_path, name):
 
 
 def test_copies_are_found_among_more_images_than_are_compared_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "LEAF", 16)
+    monkeypatch.setattr(thumbnails, "LEAF", 16)
     beside(tmp_path, *numbered("one/", 80), *numbered("two/x", 80))
     for stem in numbered("", 80):
         scene(stem).resize((64, 48)).save(tmp_path / f"two/x{stem}.jpg")
+        put(tmp_path / f"two/x{stem}.xml", xml(CAT, size=(64, 48)))
     train, val = ({name[-6:] for name in names} for names in sides(tmp_path)[1].values())
     assert val and not train & val
 

@@ -21,7 +21,7 @@ def test_data_sets_of_any_format_become_one_with_classes_matched_by_name(tmp_pat
         )
         == 0
     )
-    assert read(tmp_path / "out") == expected
+    assert read(tmp_path / "out") == expected | {"val": {"b": [DOG], "a_2": [DOG]}}
 
 
 def test_data_sets_without_splits_stay_so(tmp_path):

@@ -53,7 +53,11 @@ def task(*values, image="/data/upload/1/0a1b2c3d-a.jpg", **annotation):
             labelme(*(("cat", "polygon", p, {"group_id": 0}) for p in ([[8, 6], [9, 9]], [[30, 9], [40, 30]]))),
             [CAT],
         ),
-        ("a.json", labelme(*[("cat", "rectangle", [[8, 6], [40, 30]], {"group_id": 1})] * 2), [CAT, CAT]),
+        (
+            "a.json",
+            labelme(*(("cat", "rectangle", [[8, 6], [right, 30]], {"group_id": 1}) for right in (40, 50))),
+            [CAT, ("cat", 8, 6, 50, 30)],
+        ),
         ("a.json", labelme(), []),
         ("annotations.xml", cvat('<tag label="day"/><box label="cat" xtl="8" ytl="6" xbr="40" ybr="30"/>'), [CAT]),
         ("annotations.xml", cvat('<box label="pen" xtl="20" ytl="25" xbr="60" ybr="35" rotation="90"/>'), [PEN]),

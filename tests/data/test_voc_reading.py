@@ -185,7 +185,7 @@ def test_repairs_and_background(tmp_path):
     assert read(tmp_path) == {"all": {"a": [CAT, ("dog", 0, 10, 80, 60)], "b": []}}
     assert list(read(tmp_path, unlabelled_as_background=True)["all"]) == ["a", "b", "f"]
     notes = "\n".join(load(tmp_path).notes())
-    assert "3 files: left out, having objects" in notes and "1 file: left out, having no annotation" in notes
+    assert "3 files: left out, since an object" in notes and "1 file: left out, having no annotation" in notes
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -203,7 +203,7 @@ def test_boxes_on_the_stored_pixels_turn_with_them(tmp_path, orientation, suffix
 
 
 def test_two_spellings_stop_until_a_list_settles_them(tmp_path):
-    data = voc(tmp_path / "data", a=[CAT, CAT], b=[("Cat", *CAT[1:])])
+    data = voc(tmp_path / "data", a=[CAT, ("cat", 1, 1, 9, 9)], b=[("Cat", *CAT[1:])])
     message = refusal(data)
     assert "'cat': 2 boxes" in message and "'Cat': 1 box" in message and "b.xml" in message
     merged = load(data, classes=put(tmp_path / "one.json", '{"CAT": 2, "dog": 1}'))

@@ -18,6 +18,7 @@ from data_utils.records import AnnotatedImage, Detections
 from train_utils.scoring.tables import to_xywh
 
 _KEYS = ("image_id", "category_id", "bbox", "score")
+FEW_IMAGES = 5  # on fewer, poor boxes may fit better by chance once they are moved
 _LARGEST = 1e15  # no pixel or score comes near it; NaN and infinity fail the same comparison
 
 
@@ -64,6 +65,8 @@ def read_coco_results(
         except _BadEntry as problem:
             raise UserError(f"{path}, entry {number}: {problem}") from None
     detections = [_detections(np.array(one, dtype=np.float64).reshape(-1, 6)) for one in rows]
+    if cause := _other_box_format(finder.images, detections):
+        raise UserError(f"{path}: its boxes seem to be {cause}. A bbox must be [x, y, width, height] in pixels.")
     by_position = finder.by_position and not any("file_name" in e or isinstance(e["image_id"], str) for e in entries)
     if by_position and _fits_the_next_image(finder.images, detections):
         raise UserError(
@@ -73,17 +76,40 @@ def read_coco_results(
     return detections
 
 
+def _fit(images: Sequence[AnnotatedImage], boxes: Sequence[np.ndarray]) -> float:
+    """Sum, over the images, the IoU of the first of their `boxes` with the labelled box that it overlaps most."""
+    pairs = [(image.boxes, own[:1]) for image, own in zip(images, boxes, strict=False) if len(image.boxes) * len(own)]
+    return sum(mask.iou(to_xywh(best), to_xywh(labelled), [0] * len(labelled)).max() for labelled, best in pairs)
+
+
 def _fits_the_next_image(images: Sequence[AnnotatedImage], detections: Sequence[Detections]) -> bool:
     """Ids that count from 0 give themselves away by an id 0, unless the first image has no detection."""
+    boxes = [found.boxes for found in detections]
+    in_use = sum(len(own) > 0 for own in boxes)
+    return not len(boxes[-1]) and _fit(images[1:], boxes) > _fit(images, boxes) + in_use / 5
 
-    def fit(shifted: Sequence[AnnotatedImage]) -> float:
-        pairs = [
-            (i.boxes, d.boxes[:1]) for i, d in zip(shifted, detections, strict=False) if len(i.boxes) * len(d.boxes)
-        ]
-        return sum(mask.iou(to_xywh(best), to_xywh(boxes), [0] * len(boxes)).max() for boxes, best in pairs)
 
-    in_use = sum(len(found.boxes) > 0 for found in detections)
-    return not len(detections[-1].boxes) and fit(images[1:]) > fit(images) + in_use / 5
+def _other_box_format(images: Sequence[AnnotatedImage], detections: Sequence[Detections]) -> str | None:
+    """Name the format that the boxes were written in, if it is clearly not COCO's."""
+    boxes = [found.boxes for found in detections]
+    if not (in_use := sum(len(own) > 0 for own in boxes)):
+        return None
+    corners = np.concatenate(boxes)
+    written = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    if 0 < written.max() < 2:
+        return "fractions of the image's sides"
+    best = [own[:1] for own in boxes]
+    enough = _fit(images, best) + in_use / 5
+    if (written[:, 2:] >= written[:, :2] - 1e-6).all():  # true widths are less than x somewhere, as a rule
+        sizes = np.repeat([(image.width, image.height) for image in images], list(map(len, boxes)), axis=0)
+        leave_the_image = (corners[:, 2:] > 1.1 * sizes).any(axis=1) & (written[:, 2:] <= 1.01 * sizes).all(axis=1)
+        as_corners = [np.hstack([own[:, :2], own[:, 2:] - own[:, :2]]) for own in best]
+        if leave_the_image.mean() > 0.5 or _fit(images, as_corners) > enough:
+            return "corners, as [x1, y1, x2, y2]"
+    as_centres = [own - np.tile(own[:, 2:] - own[:, :2], 2) / 2 for own in best]
+    if in_use >= FEW_IMAGES and _fit(images, as_centres) > enough:
+        return "given by their centres, as [centre x, centre y, width, height]"
+    return None
 
 
 def _load(path: Path) -> list[Any]:
