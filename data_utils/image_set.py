@@ -87,12 +87,13 @@ class ImageSet(Sequence[AnnotatedImage]):
 
     @property
     def labels_by_image(self) -> np.ndarray:
-        """[P, 2]: an image's index and a label that it has, each such pair once."""
-        counts, labels = self.object_counts, self._objects["label"]
+        """[P, 2]: an image's index and a label that it has outside crowds, each such pair once."""
+        counts = self.object_counts
         image = np.repeat(np.arange(len(self)), counts)
         place = np.arange(len(image)) - (counts.cumsum() - counts)[image]
-        classes = labels.max(initial=0) + 1
-        pairs = np.unique(image * classes + labels[self._images["objects"][image, 0] + place])
+        objects = self._objects[self._images["objects"][image, 0] + place]
+        classes = objects["label"].max(initial=0) + 1
+        pairs = np.unique((image * classes + objects["label"])[~objects["crowd"]])
         return np.column_stack(np.divmod(pairs, classes))
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 
 from data_utils.copies import named_alike
 from data_utils.finding.listing import Sample
-from data_utils.graph import DisjointSets, connected_components
+from data_utils.graph import DisjointSets, connected_components, pairs_with_equal_keys
 from data_utils.pictures.images import THUMBNAIL_SIDE, ImageFacts
 from data_utils.thumbnails import FREQUENCIES, chunks, near_pairs, spectrum, thumbnails, without_shading
 
@@ -32,7 +32,7 @@ def scene_groups(
     """Number the N images, with the same number for those of one scene.
 
     Args:
-        photos: [N], the lowest index among each image's copies. Copies are never parted.
+        photos: [N], the lowest index among each image's copies.
         shows: [P, 2], an image's index and a label that it has, each such pair once.
     """
     links = _links(samples, images)
@@ -47,6 +47,10 @@ def scene_groups(
         is_too_large |= counts > max(MOST_SHARE * counts.sum(), LONGEST_BURST)
     if not is_too_large.any():
         return scenes
+    # A long chain of copies, each like the next, is a slow video. Other copies are never parted.
+    is_chain = is_too_large[scenes] & (np.bincount(photos)[photos] > LONGEST_BURST)
+    identical = pairs_with_equal_keys(image.pixel_hash for image in images)
+    copies = np.concatenate([copies[~is_chain[copies[:, 0]]], identical])
     piece_sizes = np.where(is_too_large, np.clip(sizes / PIECES, 1, LONGEST_PIECE), np.inf)
     return _cut(len(photos), copies, links, piece_sizes[scenes[links[:, 0]]])
 

@@ -29,7 +29,7 @@ class Scene:
 
     samples: list[Sample]
     lot: float  # from 0 to 1; the lowest go to validation
-    has_objects: bool
+    labels: set[int]  # of the objects that it has to learn from
     side: str | None  # if that is settled already
 
 
@@ -56,11 +56,17 @@ def divide(
         raise UserError("\n  ".join(lines))
     scenes = sorted(_scenes(usable, images, whole.splits[NO_SPLITS], seed, before), key=lambda scene: scene.lot)
 
-    # Whatever the lots, training gets a scene with objects, and validation too if there is another.
-    showing = [scene for scene in scenes if scene.has_objects] or scenes
+    # Whatever the lots, training gets objects, and each class that has several scenes. Validation gets objects too.
+    showing = [scene for scene in scenes if scene.labels] or scenes
+    by_label = defaultdict(list)
+    for scene in scenes:
+        for label in scene.labels:
+            by_label[label].append(scene)
+    needed = [showing, *(own for own in by_label.values() if len(own) > 1)]
     val = _validation_scenes(scenes, rate, exact)
-    if val.issuperset(showing):
-        showing[-1].side = "train"
+    while lacking := [own for own in needed if val.issuperset(own)]:
+        for own in lacking:
+            max(own, key=lambda scene: (scene.side is None, scene.lot)).side = "train"
         val = _validation_scenes(scenes, rate, exact)
     kept = next(scene for scene in reversed(showing) if scene not in val)
     others = [scene for scene in (showing if len(showing) > 1 else scenes) if scene is not kept]
@@ -78,7 +84,8 @@ def _scenes(
 ) -> list[Scene]:
     """Group the samples. A scene that an earlier run had on both sides stays parted as it was."""
     photos = copy_groups(samples, images, any_boxes=True)
-    numbers = scene_groups(samples, images, photos, labelled.labels_by_image)
+    shows = labelled.labels_by_image
+    numbers = scene_groups(samples, images, photos, shows)
     if len(np.unique(numbers)) < 2:  # all are copies of one photo
         photos = numbers = np.array([image.pixel_hash for image in images], dtype=np.uint64)
     groups = list(zip(photos.tolist(), numbers.tolist(), strict=True))
@@ -94,9 +101,11 @@ def _scenes(
     members = defaultdict(list)
     for index, (photo, scene) in enumerate(groups):
         members[scene, photo_sides.get(photo) or scene_sides.get(scene)].append(index)
-    has_objects = ((labelled.object_counts > 0) & ~labelled.only_crowds).tolist()
+    labels = defaultdict(list)
+    for index, label in shows.tolist():
+        labels[index].append(label)
     return [
-        Scene([samples[i] for i in own], _lot(own, samples, images, seed), any(has_objects[i] for i in own), side)
+        Scene([samples[i] for i in own], _lot(own, samples, images, seed), {k for i in own for k in labels[i]}, side)
         for (_, side), own in members.items()
     ]
 

@@ -194,7 +194,8 @@ class Detector:
         """And whether each picture reached a cap."""
         lowest = min(1, request.thresholds.min())
         found, settings = self.engine(pictures, lowest, request.nms_threshold), self.engine.settings
-        return [(one, settings.is_capped(one.scores, lowest, self.score_threshold)) for one in found]
+        sure = min(self.score_threshold, THRESHOLD_WITHOUT_VALIDATION)  # scores are lower in a crowd
+        return [(one, settings.is_capped(one.scores, lowest, sure)) for one in found]
 
     def _tiled(self, picture: Image.Image, request: Request) -> tuple[Detections, bool]:
         caps: list[bool] = []

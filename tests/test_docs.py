@@ -64,7 +64,7 @@ def test_the_notebook_runs(desk, monkeypatch):
     for cell in rest:
         exec(cell, names)
     report, prediction = shown
-    assert install.startswith("%pip") and "AP50" in report.data and prediction._repr_png_()
+    assert "%pip install" in install and "AP50" in report.data and prediction._repr_png_()
 
 
 def test_every_command_parses(monkeypatch):

@@ -5,6 +5,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -73,8 +74,6 @@ def parse(path: Path) -> Document:
     rows, columns = _rows(text, layout.separator), layout.columns
     try:
         for line, row in islice(enumerate(rows, 1), layout.first_row, None):
-            if any(_holds_rows(cell, layout.separator) for cell in row if "\n" in cell or "\r" in cell):
-                raise BadFile(path, f'row {line} has a quote (") that is not closed, and so takes in the rows below')
             if not any(row) or row[0].startswith("# ") or _header(row) == columns:  # joined tables repeat it
                 continue
             cells = _cells(row, columns, marks)
@@ -108,11 +107,16 @@ def parse(path: Path) -> Document:
 
 def _rows(text: str, separator: str) -> Iterator[list[str]]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    return ([cell.strip() for cell in row] for row in reader)
+    line = 1
+    for row in reader:
+        if reader.line_num > line and any(_holds_rows(cell, separator) for cell in row):
+            raise csv.Error(f'a quote (") in line {line} is not closed, and takes in the rows below')
+        line = reader.line_num + 1
+        yield [cell.strip() for cell in row]
 
 
 def _holds_rows(cell: str, separator: str) -> bool:
-    """Tell whether a cell of several lines has one that looks like a row of the table."""
+    """Tell whether a quoted cell has a line that is a row of the table, as when its quote is never closed."""
     return any(line.count(separator) >= len(_HEADERLESS) - 1 for line in cell.splitlines()[1:])
 
 
@@ -146,20 +150,24 @@ def _layout(head: bytes) -> _Layout | None:
     # Only ASCII matters here, so that a table in another encoding is found, and then refused by name.
     text = head.replace(b"\0", b"").decode("ascii", "ignore")
     for separator in ",;\t|":
-        has_unknown_header = False
-        for position, row in islice(
-            ((n, row) for n, row in enumerate(_rows(text, separator)) if any(row)), _TITLE_ROWS
-        ):
-            if columns := _header(row):
-                return _Layout(separator, position + 1, columns)
-            words = sum(
-                not re.fullmatch(r"[-+.,\deE]*", cell) for cell in row[1:5]
-            )  # one may be a slip, reported later
-            fits = suffix_of(row[0]) in IMAGE_SUFFIXES and len(row) >= 6 and not any(row[6:]) and words <= 1
-            if fits and not has_unknown_header:
-                named = {name: index for index, name in enumerate(_HEADERLESS)}
-                return _Layout(separator, position, _Columns(named, {}, len(named)), False)
-            has_unknown_header |= sum(map(bool, row)) > 2
+        with suppress(csv.Error):
+            if layout := _layout_with(separator, text):
+                return layout
+    return None
+
+
+def _layout_with(separator: str, text: str) -> _Layout | None:
+    has_unknown_header = False
+    rows = ((position, row) for position, row in enumerate(_rows(text, separator)) if any(row))
+    for position, row in islice(rows, _TITLE_ROWS):
+        if columns := _header(row):
+            return _Layout(separator, position + 1, columns)
+        words = sum(not re.fullmatch(r"[-+.,\deE]*", cell) for cell in row[1:5])  # one may be a slip, reported later
+        fits = suffix_of(row[0]) in IMAGE_SUFFIXES and len(row) >= 6 and not any(row[6:]) and words <= 1
+        if fits and not has_unknown_header:
+            named = {name: index for index, name in enumerate(_HEADERLESS)}
+            return _Layout(separator, position, _Columns(named, {}, len(named)), has_header=False)
+        has_unknown_header |= sum(map(bool, row)) > 2
     return None
 
 

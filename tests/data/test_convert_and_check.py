@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -5,14 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from data_samples import CAT, DOG, SHARED, coco, element, load, photo, put, read, snapshot, voc
+import yaml
+from data_samples import CAT, DOG, SHARED, beside, coco, element, load, photo, put, read, snapshot, voc
 from PIL import Image
 from pycocotools.coco import COCO
 
 from data_utils.errors import UserError
 from data_utils.formats.writers import write_dataset
 from data_utils.synthetic import write_demo_data
-from faster_rcnn.commands import check, convert
+from faster_rcnn.commands import check, convert, split
 
 FORMATS = ["voc", "coco", "yolo"]
 
@@ -124,3 +126,34 @@ def test_demo_data_is_seeded_and_varied(tmp_path):
 def test_the_data_commands_do_not_import_torch(pytestconfig):
     code = "import sys; from faster_rcnn.commands import check, convert, download, split; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath).strip() == b"False"
+
+
+@pytest.mark.parametrize("photos", ["a b", "train/a test/b", "trainval/a", "test/a"])
+def test_what_is_written_has_the_files_and_keys_that_other_tools_need(tmp_path, photos):
+    data = beside(tmp_path / "data", *photos.split())
+    config = yaml.safe_load((converted(data, "yolo", tmp_path / "yolo") / "data.yaml").read_text())
+    assert config["val"] == config["train"] != "images/test"
+    lists = (converted(data, "voc", tmp_path / "voc") / "ImageSets/Main").iterdir()
+    assert sorted(stem for path in lists for stem in path.read_text().split()) == [one[-1] for one in photos.split()]
+    assert read(tmp_path / "voc") == read(data) and read(data).items() <= read(tmp_path / "yolo").items()
+
+
+def test_converted_data_without_splits_can_be_split(tmp_path):
+    out = converted(beside(tmp_path / "data", *"abcd"), "voc", tmp_path / "voc")
+    split.run(split.Settings(data_path=out))
+    assert {name: len(images) for name, images in read(out).items()} == {"train": 2, "val": 2}
+
+
+@pytest.mark.parametrize("name", ["a: b", "#1", "background"])
+def test_names_that_a_label_map_cannot_hold_go_into_datumaros_own_file(tmp_path, name):
+    out = converted(beside(tmp_path / "data", "a", objects=[(name, *CAT[1:]), CAT]), "voc", tmp_path / "voc")
+    assert json.loads((out / "dataset_meta.json").read_text()) == {"labels": [name, "cat"]}
+    assert load(out).classes == (name, "cat") and not (out / "labelmap.txt").exists()
+
+
+@pytest.mark.posix
+def test_check_ends_quietly_when_its_reader_has_gone(tmp_path):
+    command = [sys.executable, "-m", "faster_rcnn", "check", "--data-path", beside(tmp_path, "a", "b")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+        job.stdout.close()
+        assert (job.stderr.read(), job.wait()) == (b"", 141)

@@ -54,7 +54,9 @@ def test_the_cache_never_changes_the_result(tmp_path, cache):
     settle(data, 1_000_000_001)
     expected = {"all": {"a": [DOG]}}
     assert read(data) == expected
-    for file in [*cache.rglob("*.json")]:
+    files = [*cache.rglob("*.jsonl")]
+    assert len(files) == 2
+    for file in files:
         put(file, file.read_bytes()[:20])
     assert read(data) == expected
     shutil.rmtree(cache)

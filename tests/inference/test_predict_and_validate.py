@@ -1,7 +1,9 @@
 import json
+import random
 import shutil
 
 import av
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -128,8 +130,9 @@ def test_no_detections_is_a_score_of_zero(trained, tmp_path):
 
 def test_the_cap_rises_for_a_crowded_image(trained, tmp_path):
     data = shutil.copytree(trained.parent / "data", tmp_path / "data")
-    box = "<object><name>red</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox></object>"
-    (data / "Annotations/toy160.xml").write_text(f"<annotation>{box * 120}</annotation>")
+    box = "<object><name>red</name><bndbox><xmin>1</xmin><ymin>1</ymin><xmax>{}</xmax><ymax>9</ymax></bndbox></object>"
+    boxes = "".join(box.format(9 + number / 4) for number in range(120))
+    (data / "Annotations/toy160.xml").write_text(f"<annotation>{boxes}</annotation>")
     options = {"weights_path": trained, "data_path": data, "output_dir": tmp_path / "out"}
     assert [faster_rcnn.validate(**options, max_detections=cap).max_detections for cap in (None, 1)] == [200, 1]
 
@@ -137,3 +140,12 @@ def test_the_cap_rises_for_a_crowded_image(trained, tmp_path):
 def test_a_run_folder_is_no_place_for_a_validation(trained, capsys):
     assert cli("validate", "--weights-path", trained, "--output-dir", trained) == 1
     assert "holds a run" in capsys.readouterr().err
+
+
+def test_validate_leaves_the_callers_random_state_alone(trained, tmp_path):
+    def draws(work):
+        random.seed(5), np.random.seed(5), torch.manual_seed(5)
+        work()
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    assert draws(lambda: faster_rcnn.validate(weights_path=trained, output_dir=tmp_path)) == draws(lambda: None)

@@ -2,10 +2,12 @@
 
 import gc
 import io
+import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -19,7 +21,7 @@ from backbone.fast.memory import recycler
 from data_utils.log import warn_once
 from draw_box_utils import draw_objs
 from faster_rcnn import Detector, UserError
-from faster_rcnn.inference import shrinking, torch_engine
+from faster_rcnn.inference import shrinking, torch_engine, video
 from faster_rcnn.presets import preset
 
 
@@ -213,3 +215,38 @@ from data_utils.pictures.images import load_image
 print(load_image("a.png").size, load_image("a.tif").size, Image.MAX_IMAGE_PIXELS)
 """
     assert finish(start("-c", program, cwd=tmp_path)).strip() == "(40, 30) (40, 30) 100"
+
+
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_video_is_turned_and_mirrored_as_players_show_it(tmp_path, photo, degrees, is_mirrored):
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream("h264", rate=25, width=96, height=64)
+        if not hasattr(stream, "set_display_rotation"):
+            pytest.skip("this PyAV cannot write a display matrix")
+        stream.set_display_rotation(degrees, hflip=is_mirrored)
+        container.mux([*stream.encode(av.VideoFrame.from_image(photo)), *stream.encode()])
+    [frame] = video.read_video(tmp_path / "a.mp4")
+    expected = np.rot90(np.asarray(photo), degrees // 90)[:, :: -1 if is_mirrored else 1]
+    assert abs(np.asarray(frame.picture, float) - expected).mean() < 16
+
+
+def test_a_macs_camera_is_given_a_frame_rate(tmp_path, photo, monkeypatch):
+    clip, open_file, calls = write_clip(tmp_path / "a.mp4", "h264", photo, 2), av.open, []
+    monkeypatch.setattr(video, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(av, "open", lambda *_, **options: calls.append(options) or open_file(clip))
+    assert len([*video.read_video(0)]) == 2
+    assert (calls[0]["format"], calls[0]["options"]["framerate"]) == ("avfoundation", "30")
+
+
+def test_stream_takes_any_iterable_as_it_is_needed(detector, photo, tmp_path):
+    photo.save(tmp_path / "a.png")
+    expected = detector.predict(photo).names
+    pixels = np.asarray(photo)
+    for source in (tmp_path.glob("*.png"), {str(tmp_path)}, iter([photo]), pixels[None], pixels, photo):
+        assert [found.names for found in detector.stream(source)] == [expected] != [[]]
+    assert next(detector.stream(itertools.repeat(pixels))).names == expected
+    seen = []
+    with pytest.raises(UserError, match=r"gone\.png"):
+        seen.extend(detector.stream(tmp_path / name for name in ("gone.png", "a.png")))
+    assert len(seen) == 1

@@ -1,4 +1,6 @@
 import json
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -147,3 +149,20 @@ def test_other_files_are_refused(path, content):
 def test_a_missing_file(path):
     with pytest.raises(UserError, match=r"results\.json: cannot be read"):
         read_coco_results(path, named("a"), [7])
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda x1, y1, x2, y2: [x1, y1, x2, y2], "corners"),
+        (lambda x1, y1, x2, y2: [x1 / 500, y1 / 500, (x2 - x1) / 500, (y2 - y1) / 500], "fractions"),
+        (lambda x1, y1, x2, y2: [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1], "centres"),
+        (lambda x1, y1, x2, y2: [x1, y1, x2 - x1, y2 - y1], None),
+    ],
+)
+@pytest.mark.parametrize("box", [[30, 40, 70, 90], [300, 300, 450, 480]])
+def test_boxes_in_another_format_are_refused_by_name(path, box, write, cause):
+    images = [replace(one, width=500, height=500, boxes=np.array([box], float)) for one in named(*"abcdef")]
+    path.write_text(json.dumps([ENTRY | {"image_id": one.id, "bbox": write(*box)} for one in images]))
+    with pytest.raises(UserError, match=cause) if cause else nullcontext():
+        assert read_coco_results(path, images, [7])[0].boxes.tolist() == [box]

@@ -1,12 +1,20 @@
 """The default model: its ViT's features are computed once, and a run fits its model and input to its time."""
 
+import os
+import re
 import shutil
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants, hf_hub_download
 from network.network_helpers import enliven
 from PIL import Image
+from safetensors.torch import save
 from toy_data import assert_same_weights, cli, load, read_results, write_toy_data
 
 import faster_rcnn
@@ -164,16 +172,56 @@ def test_the_default_is_the_light_model_where_the_vit_cannot_pay(
     assert (settings.name, settings.box_refinements, settings.box_nms_thresh) == (name, 1, 0.4)
 
 
-def test_without_dinov2s_weights_the_default_is_the_light_model(tmp_path, monkeypatch, placed):
-    def offline(_):
-        raise OSError("no network")
+@pytest.fixture
+def hub(tmp_path, monkeypatch, placed):
+    """A loopback hub that first gives these statuses, and then DINOv2. Only the MobileNet's file is placed."""
+    statuses, content = [], save(torch.load(placed / "backbone/dinov2_vits14_pretrain.pth", weights_only=True))
 
-    monkeypatch.setattr(pretrained, "hub_file", offline)
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(statuses.pop(0) if statuses else 200)
+            for name, value in {"Content-Length": len(content), "ETag": '"abc"', "X-Repo-Commit": "0" * 40}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(content)
+
     monkeypatch.setattr(pretrained, "placed_file", {"mobilenet_v2.pth": placed / "backbone/mobilenet_v2.pth"}.get)
-    data = write_toy_data(tmp_path / "data", train=17)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("faster_rcnn.training.probe.SIZES", (64, 96))
+    monkeypatch.setattr(Probe, "model", "dinov2_fpn")
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(pretrained, "hf_hub_download", partial(hf_hub_download, endpoint=endpoint))
+        yield server, statuses
+        server.shutdown()
+
+
+def test_only_an_offline_machine_goes_on_with_the_light_model(tmp_path, monkeypatch, hub, capsys):
+    (server, statuses), data = hub, write_toy_data(tmp_path / "data", train=17)
+    statuses += [503] * 99
+    with pytest.raises(faster_rcnn.UserError, match=r"(?s)503.*--model mobilenet_v2_fpn"):
+        planned(monkeypatch, data, tmp_path / "busy")
+    server.shutdown(), server.server_close()
     assert planned(monkeypatch, data, tmp_path / "run").name == "mobilenet_v2_fpn"
+    assert re.search("this machine is offline .*refused", capsys.readouterr().out)
     with pytest.raises(faster_rcnn.UserError, match="dinov2_vits14_pretrain"):
         planned(monkeypatch, data, tmp_path / "named", model="dinov2_fpn")
+
+
+def test_one_failed_request_changes_nothing_and_a_damaged_download_is_named(tmp_path, monkeypatch, hub):
+    data = write_toy_data(tmp_path / "data", train=17)
+    if type(torch.__version__)(huggingface_hub.__version__) >= "1.2":  # older clients try only once
+        hub[1].append(503)
+    assert planned(monkeypatch, data, tmp_path / "run").name == "dinov2_fpn"
+    [file] = (tmp_path / "hub").glob("*/snapshots/*/model.safetensors")
+    os.truncate(file, 9999)
+    with pytest.raises(faster_rcnn.UserError, match=f"{re.escape(str(file.resolve()))} is cut off"):
+        planned(monkeypatch, data, tmp_path / "again")
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@ import runpy
 import socket
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from toy_data import ROOT, load
 
 from backbone import MobileNetV2, pretrained
@@ -123,7 +124,8 @@ def test_weights_that_cannot_be_had_name_the_file_and_the_other_choices(toy, tmp
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
         monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-        monkeypatch.setattr(pretrained, "hf_hub_url", lambda *_: url)
+        monkeypatch.setattr(pretrained, "hf_hub_download", partial(hf_hub_download, endpoint=url))
+        monkeypatch.setattr("time.sleep", lambda _: None)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(pretrained, "placed_file", lambda _: None)
         coco = presets.Download.from_url(file, f"{url}/coco-00.pth")
