@@ -35,8 +35,7 @@ _ROBOFLOW = re.compile(r"(_(jpe?g|png|bmp|webp|tiff?))?\.rf\.[0-9a-z]+", re.IGNO
 
 def upload_name(sample: Sample) -> str | None:
     """Give the stem of the file that Roboflow made an image from. Different photos may have been uploaded under it."""
-    stem = stem_of(sample.image or "")
-    return _ROBOFLOW.sub("", stem) if ".rf." in stem else None
+    return _ROBOFLOW.sub("", stem_of(sample.image)) if sample.image and ".rf." in sample.image else None
 
 
 def named_alike(samples: Sequence[Sample]) -> np.ndarray:

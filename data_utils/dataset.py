@@ -1,7 +1,9 @@
 """The ways in to a data set: as it is, for a new run, for the rest of a run, and for scoring a run's weights."""
 
+import gc
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -26,6 +28,19 @@ class OtherData(UserError):
     """The data is not what a run was trained on."""
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the collector, which would spend a sixth of a cached start going over labels that hold no cycle."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def load_dataset(
     settings: DataSettings, splits: Sequence[str] | None = None, classes: Sequence[str] | None = None
 ) -> Dataset:
@@ -42,6 +57,7 @@ def load_dataset(
     return Reader(settings, classes).load(splits)
 
 
+@_without_garbage_collection()
 def load_for_training(
     settings: DataSettings | Reader, seed: int, earlier: DataRecord | None = None
 ) -> tuple[Dataset, dict[str, list[str]] | None]:
@@ -52,12 +68,13 @@ def load_for_training(
     reader = settings if isinstance(settings, Reader) else Reader(settings)
     sides, problems, remarks = _without_leaks(reader, _given_sides(reader))
     split = None
-    if "val" not in sides:
-        sides, whole = divide(reader, sides["train"], VAL_RATE, seed, earlier.sides() if earlier else None)
+    if "val" in sides:
+        dataset = reader.build(sides)
+    else:
+        sides, dataset = divide(reader, sides["train"], VAL_RATE, seed, earlier.sides() if earlier else None)
         split = {side: [sample.name for sample in samples] for side, samples in sides.items()}
-        problems += whole.problems
         remarks.append(f"No validation split: {count(len(sides['val']), 'image')} set aside as one, by seed {seed}")
-    dataset = _build(reader, sides)
+    dataset = _without_crowd_images(dataset)
     train = dataset.splits["train"]
     if not train.object_counts.any():
         raise UserError(f"The training images of {reader.settings.where} have no labelled object.")
@@ -78,12 +95,13 @@ def load_to_resume(settings: DataSettings, classes: Sequence[str], record: DataR
     sides = _recall(reader, record, SIDES) if record.split else _sides_of_run(reader, record)
     if "val" not in sides:
         raise OtherData("its validation split is gone")
-    dataset = _build(reader, sides)
+    dataset = _without_crowd_images(reader.build(sides))
     if _has_fingerprints(dataset, record):
         return dataset
     if any(problem.kind is Kind.REPEATED for problem in dataset.problems):
         reader.keeps_repeated_boxes = True  # as a run that began before version 0.3.0 does
-        if _has_fingerprints(as_it_began := _build(reader, sides), record):
+        as_it_began = _without_crowd_images(reader.build(sides))
+        if _has_fingerprints(as_it_began, record):
             return as_it_began
     if not record.image_hashes:
         raise OtherData("they have changed, or are now read otherwise")
@@ -157,9 +175,8 @@ def _test_images(reader: Reader) -> list[Sample]:
     return [] if asked == NO_SPLITS or split_named(asked) == "test" else reader.listing.splits.get("test", [])
 
 
-def _build(reader: Reader, sides: Sides) -> Dataset:
-    """Crowds are not trained on, so an image that holds nothing else would pass for background."""
-    dataset = reader.build(sides)
+def _without_crowd_images(dataset: Dataset) -> Dataset:
+    """Leave out the training images that hold only crowds, which are not trained on: they would pass for background."""
     train = dataset.splits["train"]
     problems = [Problem(Kind.ONLY_CROWDS, train[int(index)].path.name) for index in np.flatnonzero(train.only_crowds)]
     splits = dataset.splits | {"train": train.subset(np.flatnonzero(~train.only_crowds))}

@@ -73,10 +73,10 @@ def misreading(sample: Sample, image: ImageFacts) -> str | None:
     """Tell what is wrong with boxes that should be in pixels, if they were clearly written in some other way."""
     if sample.in_fractions or not (boxes := sample.boxes):
         return None
-    if all(max(box) < 2 for box in boxes) and any(0 < value < 1 for box in boxes for value in box):
-        return "are fractions from 0 to 1, and should be pixels"
     x1, y1, x2, y2 = boxes[0]
-    if (round(x2 - x1), round(y2 - y1)) == (image.width, image.height) and max(x1, y1) > 1:
+    if x2 < 2 and all(max(box) < 2 for box in boxes) and any(0 < value < 1 for box in boxes for value in box):
+        return "are fractions from 0 to 1, and should be pixels"
+    if x2 - x1 == image.width and y2 - y1 == image.height and max(x1, y1) > 1:
         return "have the width and height of the whole image, in place of their own"
     return None
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -41,7 +41,7 @@ def divide(
     before: SideBefore | None = None,
     exact: bool = False,
 ) -> tuple[dict[str, list[Sample]], Dataset]:
-    """Split the usable samples into "train" and "val", with copies and scenes on one side. Also returns them whole.
+    """Split the usable samples into "train" and "val", with copies and scenes on one side; and build both.
 
     Each scene draws its own lot, from its content and the seed, so it keeps its side whatever is added or removed. The
     price is that val gets only about `rate` of the images, unless `exact` asks for that share. A side that a photo had
@@ -76,7 +76,10 @@ def divide(
         val = _validation_scenes(scenes, rate, exact)
 
     held_out = {sample for scene in val for sample in scene.samples}
-    return {"train": [s for s in usable if s not in held_out], "val": [s for s in usable if s in held_out]}, whole
+    in_val = np.array([sample in held_out for sample in usable])
+    indices = {"train": np.flatnonzero(~in_val).tolist(), "val": np.flatnonzero(in_val).tolist()}
+    sides = {side: [usable[index] for index in own] for side, own in indices.items()}
+    return sides, replace(whole, splits={side: whole.splits[NO_SPLITS].subset(own) for side, own in indices.items()})
 
 
 def _scenes(

@@ -1,3 +1,3 @@
 """The release, for `--version` and the package's metadata."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -41,12 +41,12 @@ def without_suffix(path: str) -> str:
 
 
 def stem_of(path: str) -> str:
-    return without_suffix(name_of(path))
+    return without_suffix(path[path.rfind("/") + 1 :])
 
 
 def fold(text: str) -> str:
     """The same for names that Windows and macOS take to be the same."""
-    return unicodedata.normalize("NFC", text).casefold()
+    return text.lower() if text.isascii() else unicodedata.normalize("NFC", text).casefold()
 
 
 def parts_of(written: str) -> list[str]:
