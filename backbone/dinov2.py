@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import FrozenBatchNorm2d
 
-from backbone.fast.sequence import Sequential, in_sequence
 from backbone.feature_pyramid import FeaturePyramidNetwork, LastLevelMaxPool
 from backbone.layers import NormLayer, conv_block
 from backbone.mobilenet_v2 import MobileNetV2
@@ -49,10 +48,11 @@ class DinoV2WithFPN(nn.Module):
     def forward(self, x: Tensor, cached: Tensor | None = None) -> dict[str, Tensor]:
         fine, tokens = self.body(x, cached)
         distances = neighbour_distances(tokens.detach(), len(self.body.vit.outputs)) * DISTANCE_SCALE
-        middle = in_sequence(tokens, [self.project], plus=in_sequence(distances, [self.boundaries]))
-        middle = in_sequence(middle, [self.middle], plus=middle)
+        middle = self.project(tokens) + self.boundaries(distances)
+        middle = middle + self.middle(middle)
         coarse = F.avg_pool2d(middle, 2, ceil_mode=True)
-        return self.fpn({"0": fine * FINE_SCALE, "1": middle, "2": in_sequence(coarse, [self.coarse], plus=coarse)})
+        coarse = coarse + self.coarse(coarse)
+        return self.fpn({"0": fine * FINE_SCALE, "1": middle, "2": coarse})
 
 
 def neighbour_distances(tokens: Tensor, blocks: int) -> Tensor:
@@ -68,5 +68,5 @@ def neighbour_distances(tokens: Tensor, blocks: int) -> Tensor:
     return torch.cat(sides, dim=1)
 
 
-def _residual_branch(channels: int) -> Sequential:
-    return Sequential(conv_block(channels, channels, 3, activation=nn.ReLU), nn.Conv2d(channels, channels, 1))
+def _residual_branch(channels: int) -> nn.Sequential:
+    return nn.Sequential(conv_block(channels, channels, 3, activation=nn.ReLU), nn.Conv2d(channels, channels, 1))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.fast.sequence import in_sequence
 from backbone.layers import NormLayer, conv_block, initialise_convs
 from backbone.stages import LayerOutputs
 from backbone.weights import accept_old_keys
@@ -48,11 +47,11 @@ class FeaturePyramidNetwork(nn.Module):
 
     def forward(self, features: Mapping[str, Tensor]) -> dict[str, Tensor]:
         names, maps = list(features), list(features.values())
-        levels: list[Tensor] = []
-        merged = None
-        for level in reversed(range(len(maps))):
-            from_above = None if merged is None else self.upsample(merged, maps[level].shape[-2:])
-            merged = in_sequence(maps[level], [self.inner_blocks[level]], plus=from_above)
+        merged = self.inner_blocks[-1](maps[-1])
+        levels = [self.layer_blocks[-1](merged)]
+        for level in reversed(range(len(maps) - 1)):
+            merged = self.upsample(merged, maps[level].shape[-2:])  # the top-down path
+            merged += self.inner_blocks[level](maps[level])  # the lateral connection
             levels.insert(0, self.layer_blocks[level](merged))
         if self.extra_blocks is not None:
             levels, names = self.extra_blocks(levels, maps, names)

@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from backbone.fast.sequence import Sequential
-
 NormLayer = Callable[[int], nn.Module]
 
 
@@ -18,10 +16,10 @@ def conv_block(
     groups: int = 1,
     norm_layer: NormLayer | None = None,
     activation: Callable[..., nn.Module] | None = None,
-) -> Sequential:
-    """A block that keeps the map's size, stride aside. The convolution has a bias only if no norm follows."""
+) -> nn.Sequential:
+    """Build a block that keeps the map's size, stride aside. The convolution has a bias only if no norm follows."""
     padding = kernel_size // 2
-    block = Sequential(
+    block = nn.Sequential(
         nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, groups=groups, bias=norm_layer is None)
     )
     if norm_layer:
@@ -41,5 +39,5 @@ def initialise_convs(module: nn.Module, fill: Callable[[Tensor], object]) -> Non
 
 
 def he_normal(weight: Tensor) -> Tensor:
-    """The initial weights that keep gradients at one scale through ReLU layers."""
+    """Fill `weight` so that gradients keep one scale through ReLU layers (He et al., 2015)."""
     return nn.init.kaiming_normal_(weight, mode="fan_out", nonlinearity="relu")

@@ -6,7 +6,6 @@ from pathlib import Path
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from backbone.fast.sequence import Sequential, in_sequence
 from backbone.feature_pyramid import BackboneWithFPN
 from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
 from backbone.weights import load_part, read_weights
@@ -24,11 +23,11 @@ class InvertedResidual(nn.Module):
         block = partial(conv_block, norm_layer=norm_layer, activation=nn.ReLU6)
         widen = [block(in_channels, wide, 1)] if expansion > 1 else []
         depthwise = block(wide, wide, 3, stride=stride, groups=wide)
-        self.conv = Sequential(*widen, depthwise, *conv_block(wide, out_channels, 1, norm_layer=norm_layer))
+        self.conv = nn.Sequential(*widen, depthwise, *conv_block(wide, out_channels, 1, norm_layer=norm_layer))
         self.adds_input = stride == 1 and in_channels == out_channels
 
     def forward(self, x: Tensor) -> Tensor:
-        return in_sequence(x, [self.conv], plus=x if self.adds_input else None)
+        return x + self.conv(x) if self.adds_input else self.conv(x)
 
 
 class Features(nn.Sequential):

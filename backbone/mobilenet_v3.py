@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation
 
-from backbone.fast.sequence import Sequential, in_sequence
 from backbone.feature_pyramid import BackboneWithFPN
 from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
 from backbone.stages import train_last_stages
@@ -30,13 +29,13 @@ STAGES = (
 )
 
 
-class Bottleneck(nn.Module):
+class SqueezedResidual(nn.Module):
     """MobileNetV2's inverted residual. Some also weigh their channels by the whole map (squeeze-and-excitation)."""
 
     def __init__(self, in_channels: int, shape: Shape, activation: type[nn.Module], norm_layer: NormLayer) -> None:
         super().__init__()
         block, wide = partial(conv_block, norm_layer=norm_layer), shape.wide
-        self.block = Sequential()
+        self.block = nn.Sequential()
         if wide != in_channels:
             self.block.append(block(in_channels, wide, 1, activation=activation))
         self.block.append(block(wide, wide, shape.kernel, stride=shape.stride, groups=wide, activation=activation))
@@ -46,7 +45,7 @@ class Bottleneck(nn.Module):
         self.adds_input = shape.stride == 1 and in_channels == shape.out_channels
 
     def forward(self, x: Tensor) -> Tensor:
-        return in_sequence(x, [self.block], plus=x if self.adds_input else None)
+        return x + self.block(x) if self.adds_input else self.block(x)
 
 
 class MobileNetV3Features(nn.Sequential):
@@ -59,7 +58,7 @@ class MobileNetV3Features(nn.Sequential):
         super().__init__(conv_block(3, channels, 3, stride=2, norm_layer=norm_layer, activation=nn.Hardswish))
         for stage, shapes in enumerate(STAGES):
             for shape in shapes:
-                self.append(Bottleneck(channels, shape, nn.ReLU if stage < 2 else nn.Hardswish, norm_layer))
+                self.append(SqueezedResidual(channels, shape, nn.ReLU if stage < 2 else nn.Hardswish, norm_layer))
                 channels = shape.out_channels
         self.append(conv_block(channels, 960, 1, norm_layer=norm_layer, activation=nn.Hardswish))
         initialise_convs(self, he_normal)

@@ -5,7 +5,6 @@ from pathlib import Path
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from backbone.fast.sequence import in_sequence
 from backbone.feature_pyramid import BackboneWithFPN, Upsampling
 from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
 from backbone.stages import train_last_stages
@@ -13,7 +12,7 @@ from backbone.weights import load_part, read_weights
 
 
 class Bottleneck(nn.Module):
-    """1x1 conv to `width` channels, 3x3 conv, 1x1 conv to four times as many; then add the input."""
+    """A residual block: a 1x1 conv to `width` channels, a 3x3 conv, and a 1x1 conv to four times as many."""
 
     def __init__(self, in_channels: int, width: int, stride: int, stride_in_1x1: bool, norm_layer: NormLayer) -> None:
         super().__init__()
@@ -30,8 +29,10 @@ class Bottleneck(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        layers = (self.conv1, self.bn1, self.relu, self.conv2, self.bn2, self.relu, self.conv3, self.bn3)
-        return in_sequence(x, layers, plus=self.downsample(x), then=self.relu)
+        out = self.relu(self.bn1(self.conv1(x)))
+        out = self.relu(self.bn2(self.conv2(out)))
+        out = self.bn3(self.conv3(out))
+        return self.relu(out + self.downsample(x))
 
 
 class ResNet50(nn.Module):
@@ -64,12 +65,15 @@ class ResNet50(nn.Module):
         initialise_convs(self, he_normal)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        x = in_sequence(x, (self.conv1, self.bn1, self.relu, self.maxpool))
+        x = self.stem(x)
         maps = []
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
             x = stage(x)
             maps.append(x)
         return maps
+
+    def stem(self, x: Tensor) -> Tensor:
+        return self.maxpool(self.relu(self.bn1(self.conv1(x))))
 
 
 def resnet50_fpn_backbone(
@@ -81,7 +85,7 @@ def resnet50_fpn_backbone(
     fpn_norm_layer: NormLayer | None = None,
     upsampling: Upsampling = "nearest",
 ) -> BackboneWithFPN:
-    """ResNet-50 with an FPN: [N, 3, H, W] -> P2 to P6, of 256 channels and stride 4 to 64, named "0" to "3" and "pool".
+    """Build ResNet-50 with an FPN. It returns P2 to P6, of 256 channels and stride 4 to 64, as "0" to "3" and "pool".
 
     Args:
         pretrain_path: torchvision's ImageNet file. Nothing is downloaded; without it the weights are random.

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.fast.sequence import in_sequence
-
 PATCH = 14  # pixels
 PRETRAINED_GRID = 37  # patches along a side of the position embedding
 
@@ -26,10 +24,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         count, tokens, channels = x.shape
-        qkv = in_sequence(x.flatten(0, 1), [self.qkv]).view(count, tokens, 3, self.heads, -1)
+        qkv = self.qkv(x).view(count, tokens, 3, self.heads, -1)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()  # each [N, heads, T, d]
         mixed = F.scaled_dot_product_attention(query, key, value)
-        return in_sequence(mixed.transpose(1, 2).reshape(-1, channels), [self.proj]).view_as(x)
+        return self.proj(mixed.transpose(1, 2).reshape(count, tokens, channels))
 
 
 class MLP(nn.Module):
@@ -40,7 +38,7 @@ class MLP(nn.Module):
         self.fc2 = nn.Linear(4 * channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return in_sequence(x.flatten(0, 1), [self.fc1, self.act, self.fc2]).view_as(x)
+        return self.fc2(self.act(self.fc1(x)))
 
 
 class Block(nn.Module):

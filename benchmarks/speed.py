@@ -26,7 +26,6 @@ from torchvision.transforms.functional import to_tensor
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from backbone.fast.sequence import BATCH_NORMS
 from benchmarks.epoch import Epoch, our_epoch, plain_epoch
 from benchmarks.memory import megabytes
 from benchmarks.reference import torchvision_model
@@ -43,6 +42,7 @@ from faster_rcnn.models import build_model
 from faster_rcnn.presets import preset
 from faster_rcnn.weights import fetch, load_into
 from network_files import FasterRCNNBase
+from network_files.fast.sequence import BATCH_NORMS
 from train_utils.batches import MicroBatch
 from train_utils.dataset import target_of
 from train_utils.distributed import Group

@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from backbone.fast.fixed_shapes import NotFixed
 from network_files.fast import replay
+from network_files.fast.fixed_shapes import NotFixed
 
 aten = torch.ops.aten
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)

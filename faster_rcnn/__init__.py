@@ -1,4 +1,4 @@
-"""Faster R-CNN for PyTorch: `train`, `validate`, `export`, `Detector` and `create_model`."""
+"""Faster R-CNN for PyTorch: `train`, `validate`, `export`, `Detector`, `create_model` and `accelerate`."""
 
 import importlib.util
 from pathlib import Path
@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from faster_rcnn.api import export, train, validate
     from faster_rcnn.detector import Detector
     from faster_rcnn.weights import create_model
+    from network_files.fast.acceleration import accelerate
 
-__all__ = ["Detector", "UserError", "create_model", "export", "train", "validate"]
+__all__ = ["Detector", "UserError", "accelerate", "create_model", "export", "train", "validate"]
 
 _HOMES = {
     "Detector": "faster_rcnn.detector",
     "UserError": "data_utils.errors",
+    "accelerate": "network_files.fast.acceleration",
     "create_model": "faster_rcnn.weights",
     "export": "faster_rcnn.api",
     "train": "faster_rcnn.api",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import asdict, astuple, fields, is_dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
-from backbone.fast.sequence import BATCH_NORMS
 from backbone.layers import NormLayer
 from backbone.stages import body_of
 from data_utils.errors import UserError
@@ -18,6 +17,9 @@ from faster_rcnn.model_settings import ModelSettings
 from faster_rcnn.options import from_plain
 from faster_rcnn.presets import TIMM, find_preset, preset, presets_with
 from network_files import AnchorsGenerator, FasterRCNN, FastRCNNPredictor, RoIPooler, RPNHead
+from network_files.fast.acceleration import accelerate
+from network_files.fast.guard import has_own_code, plain_class
+from network_files.fast.sequence import BATCH_NORMS
 
 CUSTOM = "custom"  # the name of a model that is like no preset
 
@@ -73,7 +75,7 @@ def build_model(settings: ModelSettings, num_classes: int, **parts: nn.Module) -
     for name in _PLACES:
         if (value := getattr(settings, name)) is not None:
             _set(model, name, value)
-    return model
+    return accelerate(model)
 
 
 def configure(model: Any, wanted: ModelSettings) -> None:
@@ -92,10 +94,11 @@ def configure(model: Any, wanted: ModelSettings) -> None:
             new = RPNHead(old.in_channels, count).to(old.weight.device)
             model.rpn.head.cls_logits, model.rpn.head.bbox_pred = new.cls_logits, new.bbox_pred
     for name, old in [*body_of(model).named_modules()] if changed & {"norm", "norm_eps"} else ():
-        if type(old) in BATCH_NORMS and old.weight is not None:
+        if plain_class(old) in BATCH_NORMS and old.weight is not None:
             norm = _norm_layer(wanted)(len(old.weight)).to(old.weight.device)
             norm.load_state_dict(old.state_dict(), strict=False)
             body_of(model).set_submodule(name, norm)
+    accelerate(model)
 
 
 def settings_of(model: Any) -> ModelSettings:
@@ -159,16 +162,20 @@ def _is_built_like(model: nn.Module, rebuilt: nn.Module) -> bool:
     if [pair[:2] for pair in ours] != [pair[:2] for pair in theirs] or shapes[0] != shapes[1]:
         return False
     for (_, _, layer), (_, _, twin) in zip(ours, theirs, strict=True):
-        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        if has_own_code(layer):
             return False
-        plain = {
-            k: v for k, v in vars(twin).items() if isinstance(v, int | float | str | tuple | dict) or is_dataclass(v)
-        }
-        for key, value in plain.items():
-            own = getattr(layer, key, value)
-            if key[0] != "_" and key != "training" and (tuple(own) if isinstance(own, list) else own) != value:
+        for name, value in vars(twin).items():
+            is_setting = isinstance(value, int | float | str | tuple | dict) or is_dataclass(value)
+            is_public = not name.startswith("_") and name != "training"
+            if is_setting and is_public and _comparable(getattr(layer, name, value)) != _comparable(value):
                 return False
     return True
+
+
+def _comparable(setting: Any) -> Any:
+    if is_dataclass(setting) and not isinstance(setting, type):
+        return plain_class(setting), astuple(setting)
+    return tuple(setting) if isinstance(setting, list) else setting
 
 
 def _layers(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
@@ -179,7 +186,7 @@ def _layers(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
         "torch.nn.modules.batchnorm.SyncBatchNorm": nn.BatchNorm2d,
     }
     for name, layer in model.named_modules():
-        kind = equals.get(f"{type(layer).__module__}.{type(layer).__name__}", type(layer))
+        kind = equals.get(f"{type(layer).__module__}.{type(layer).__name__}", plain_class(layer))
         yield name, repr(kind), layer
 
 

@@ -1,10 +1,8 @@
 """The layers that turn a RoI's crop into class scores and box deltas. Shapes: R RoIs, C channels, K classes."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.fast.sequence import in_sequence
 from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
 
 
@@ -17,11 +15,12 @@ class TwoMLPHead(nn.Module):
         self.fc7 = nn.Linear(representation_size, representation_size)
 
     def forward(self, crops: Tensor) -> Tensor:
-        return self.fc7(in_sequence(crops.flatten(1), [self.fc6]).relu()).relu()
+        hidden = F.relu(self.fc6(crops.flatten(1)))
+        return F.relu(self.fc7(hidden))
 
 
 class ShortcutMLPHead(TwoMLPHead):
-    """With a linear path around the two layers. Strong features need no more than that to tell the class."""
+    """Adds a linear path around the two layers. Strong features need no more than that to tell the class."""
 
     def __init__(self, channels: int, side: int, representation_size: int) -> None:
         super().__init__(channels * side * side, representation_size)
@@ -42,9 +41,6 @@ class ConvFCHead(nn.Sequential):
             nn.ReLU(inplace=True),
         )
         initialise_convs(self, he_normal)
-
-    def forward(self, crops: Tensor) -> Tensor:
-        return super().forward(crops.contiguous(memory_format=torch.channels_last))
 
 
 class FastRCNNPredictor(nn.Module):

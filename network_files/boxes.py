@@ -3,7 +3,6 @@
 All of it is in float32, also under autocast: float16 overflows at an area of 256 x 256, and bfloat16 is off by pixels.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from backbone.fast.fixed_shapes import constant, upload
-
-MAX_LOG_GROWTH = math.log(1000 / 16)  # keeps exp() finite while the network is still guessing
+from network_files.tensors import upload
 
 
 def sides(boxes: Tensor) -> Tensor:
-    """[..., 2]: width and height."""
+    """Return the [..., 2] widths and heights."""
     return boxes[..., 2:] - boxes[..., :2]
 
 
@@ -30,44 +27,13 @@ def clip(boxes: Tensor, limits: Tensor) -> Tensor:
 
 
 def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
-    """[..., G, 4] and [..., A, 4] -> [..., G, A]: intersection over union; 0 where a box is empty."""
+    """Compute the [..., G, A] intersection over union of [..., G, 4] and [..., A, 4] boxes; 0 for an empty box."""
     ax1, ay1, ax2, ay2 = first[..., :, None, :].unbind(-1)
     bx1, by1, bx2, by2 = second.movedim(second.ndim - 1, 0).contiguous()[..., None, :]  # for vector units
     overlap = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
     overlap *= torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
     union = (area(first)[..., :, None] + area(second)[..., None, :]).sub_(overlap)
     return overlap.div_(union.clamp_(min=1e-12))
-
-
-@dataclass(frozen=True)
-class BoxCoder:
-    """The box parameterisation of Ren et al. (2015), equation 2.
-
-    A box with centre (x, y) and size (w, h) is given by four deltas from a reference box a, an anchor or a proposal:
-
-        t_x = (x - x_a) / w_a        t_w = log(w / w_a)
-        t_y = (y - y_a) / h_a        t_h = log(h / h_a)
-
-    They are relative to the reference's size, so one regressor serves all sizes. `weights` multiply them, towards
-    unit variance.
-    """
-
-    weights: tuple[float, float, float, float] = (1.0, 1.0, 1.0, 1.0)
-
-    def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
-        """[..., 4] ground-truth boxes and their references -> [..., 4] regression targets."""
-        size, reference_size = sides(boxes), sides(references)
-        shift = (boxes[..., :2] + size / 2 - (references[..., :2] + reference_size / 2)) / reference_size
-        deltas = torch.cat([shift, (size / reference_size).log()], dim=-1)
-        return deltas * constant(tuple(self.weights), deltas)
-
-    def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
-        """[..., 4] predicted deltas and their references -> [..., 4] boxes: x = x_a + t_x w_a, and w = w_a exp(t_w)."""
-        deltas = deltas.float() / constant(tuple(self.weights), deltas)
-        reference_size = sides(references)
-        centre = references[..., :2] + reference_size / 2 + deltas[..., :2] * reference_size
-        size = deltas[..., 2:].clamp(max=MAX_LOG_GROWTH).exp() * reference_size
-        return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
 
 
 @dataclass
@@ -86,7 +52,7 @@ class Targets(PaddedBoxes):
 
     @classmethod
     def pad(cls, targets: Sequence[Mapping[str, Tensor]]) -> "Targets":
-        """At least one column wide, so that a batch without any object is no special case."""
+        """Pad the images' targets to one length: at least 1, so that a batch without objects is no special case."""
         device = targets[0]["boxes"].device
         filler = torch.zeros(1, 4, device=device)
         boxes = pad_sequence(
@@ -98,6 +64,6 @@ class Targets(PaddedBoxes):
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """[N, B, ...] and [N, S] -> [N, S, ...]: from each image's row, the entries that its own index names."""
+    """Pick from each image's row the entries that its own index names: [N, B, ...] and [N, S] -> [N, S, ...]."""
     rest = values.shape[2:]
     return values.gather(1, index.view(*index.shape, *[1] * len(rest)).expand(-1, -1, *rest))

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from backbone.fast.folding import folding_at_once
-from network_files.anchors import AnchorsGenerator
 from network_files.box_heads import FastRCNNPredictor, TwoMLPHead
 from network_files.boxes import PaddedBoxes, Targets
 from network_files.cached_features import cached_features
@@ -16,7 +14,7 @@ from network_files.image_list import ImageList
 from network_files.inputs import check_images, check_targets
 from network_files.roi_head import RoIHeads
 from network_files.roi_pooling import RoIPooler
-from network_files.rpn_function import RegionProposalNetwork, RPNHead
+from network_files.rpn_function import AnchorsGenerator, RegionProposalNetwork, RPNHead
 from network_files.transform import GeneralizedRCNNTransform
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -78,21 +76,20 @@ class FasterRCNNBase(nn.Module):
         return Stages(proposals, detections, roi_losses | rpn_losses)
 
     def features(self, batch: Tensor, *cached: Tensor) -> Mapping[str, Tensor]:
-        """The backbone's maps by name; a lone map is "0". `cached` is what its frozen part computed earlier."""
-        with folding_at_once(self.backbone, batch):
-            maps = self.backbone(batch, *cached)
+        """Compute the feature maps, by name; a lone map is "0". `cached` is what a frozen part computed earlier."""
+        maps = self.backbone(batch, *cached)
         return {"0": maps} if isinstance(maps, Tensor) else maps
 
     @property
     def num_classes(self) -> int | None:
-        """With the background. None for a predictor of the user's own design."""
+        """The number of classes with the background, or None for a predictor of the user's own design."""
         return getattr(getattr(self.roi_heads.box_predictor, "cls_score", None), "out_features", None)
 
 
 def examine(
     model: FasterRCNNBase, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None
 ) -> tuple[Stages, list[tuple[int, int]]]:
-    """A pass in evaluation, with what `forward` drops; and the images' sizes in the batch, for the proposals."""
+    """Run the model in evaluation mode. Returns every stage's output, and the images' sizes in the batch."""
     arguments = (images,) if targets is None else (images, targets)
     with recording(transform=model.transform, rpn=model.rpn, roi_heads=model.roi_heads) as seen:
         detections = model(*arguments)

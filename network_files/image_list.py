@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from backbone.fast.fixed_shapes import upload
+from network_files.tensors import upload
 
 
 @dataclass
@@ -19,5 +19,5 @@ class ImageList:
 
     @cached_property
     def limits(self) -> Tensor:
-        """[N, 4]: the largest x1, y1, x2, y2 inside each image."""
+        """The [N, 4] limits are the largest x1, y1, x2, y2 inside each image."""
         return upload([(width, height, width, height) for height, width in self.image_sizes], self.tensors.device)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from backbone.fast.fixed_shapes import holds
 from network_files.boxes import sides
 
 
@@ -48,6 +47,6 @@ class NotFinite(FloatingPointError):
 
 
 def check_scores(scores: Tensor) -> None:
-    """NaN is below every threshold, so features that are not finite would pass for an image without objects."""
-    if not holds(scores >= 0):
+    """Refuse NaN scores. They are below every threshold, and so would pass for an image without objects."""
+    if scores.isnan().any():
         raise NotFinite("The detector's features or scores are not finite.")

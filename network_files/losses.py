@@ -5,29 +5,50 @@
 i runs over the N anchors or RoIs that were sampled from the batch; p and t are the predicted class probabilities and
 box deltas, and p* and t* their targets. The paper divides the RPN's second term by the number of anchor locations and
 weighs it by 10, which comes to about the same.
+
+Each stage holds its two terms as `class_loss` and `box_loss`, which can be replaced. They return a loss for each
+sample, and the stage does the sums.
 """
 
-import torch
+from collections.abc import Callable
+
 from torch import Tensor
 from torch.nn import functional as F
 
-
-def objectness_loss(logits: Tensor, positive: Tensor, valid: Tensor) -> Tensor:
-    """The RPN's L_cls, over [N, S] sampled anchors: -log p for a positive one, and -log(1 - p) for a negative."""
-    losses = F.binary_cross_entropy_with_logits(logits.float(), positive.float(), reduction="none")
-    return losses.where(valid, 0).sum() / valid.sum().clamp(min=1)
+Loss = Callable[[Tensor, Tensor], Tensor]  # (predictions, targets) -> a loss for each sample
 
 
-def class_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The RoI heads' L_cls, over [R, K] logits: -log softmax(logits)[label]."""
-    return F.cross_entropy(logits.float(), labels)
+def binary_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Compute the RPN's L_cls from [S] logits: -log p for a label of 1, and -log(1 - p) for a label of 0."""
+    return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
 
 
-def delta_loss(deltas: Tensor, targets: Tensor, positive: Tensor, count: Tensor | int) -> Tensor:
-    """The box regression loss, over [..., 4] deltas. Only the targets of `positive` entries are read.
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Compute the RoI heads' L_cls from [S, K] logits: -log softmax(logits)[label]."""
+    return F.cross_entropy(logits, labels, reduction="none")
+
+
+def smooth_l1(deltas: Tensor, targets: Tensor) -> Tensor:
+    """Compute the box regression loss of [S, 4] deltas.
 
     smooth_L1(x) = 0.5 x² / beta if |x| < beta, else |x| - 0.5 beta. The paper has beta = 1, and torchvision 1/9.
     """
-    positive = positive[..., None]
-    errors = deltas.float().where(positive, 0) - targets.where(positive, 0)
-    return F.smooth_l1_loss(errors, torch.zeros_like(errors), beta=1 / 9, reduction="sum") / count
+    return F.smooth_l1_loss(deltas, targets, beta=1 / 9, reduction="none")
+
+
+def classification_term(loss: Loss, logits: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
+    """Compute the first term: the mean of `loss` over the [S] samples that are `valid`."""
+    return _per_sample(loss(logits.float(), labels)).where(valid, 0).sum() / valid.sum().clamp(min=1)
+
+
+def regression_term(loss: Loss, deltas: Tensor, targets: Tensor, positive: Tensor, valid: Tensor) -> Tensor:
+    """Compute the second term: the sum of `loss` over the `positive` samples, over the number of `valid` ones."""
+    mask = positive[:, None]  # the other samples' targets mean nothing, and may be NaN
+    losses = _per_sample(loss(deltas.float().where(mask, 0), targets.where(mask, 0)))
+    return losses.where(positive, 0).sum() / valid.sum().clamp(min=1)
+
+
+def _per_sample(losses: Tensor) -> Tensor:
+    if losses.ndim == 0:
+        raise ValueError('`class_loss` and `box_loss` must return a loss for each sample, as with reduction="none"')
+    return losses if losses.ndim == 1 else losses.sum(dim=1)

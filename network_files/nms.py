@@ -8,14 +8,16 @@ from torch import Tensor
 from torchvision.ops import batched_nms, nms
 
 from network_files.boxes import pairwise_iou
-from network_files.fast.nms import quickest_survivors
 
 MOST_SORTED = 2**14  # of longer rows, the best are selected first, which is quicker
 VOTE_POWER = 3  # the surer boxes are the better ones, by more than their scores say
 
 
 def best_first(scores: Tensor, valid: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """[N, count] indices of the best `valid` scores, equal ones in their order; and False where a row has too few."""
+    """Select the `count` best `valid` scores of each row, equal ones in their order.
+
+    Returns their [N, count] indices, and a mask that is False where a row has too few.
+    """
     scores, index = scores.where(valid, -1), None
     if scores.shape[1] > max(2 * count, MOST_SORTED):  # then ties at the cut may go either way
         index = scores.topk(count, sorted=False).indices.sort().values
@@ -26,24 +28,21 @@ def best_first(scores: Tensor, valid: Tensor, count: int) -> tuple[Tensor, Tenso
 
 
 def survivors(boxes: Tensor, valid: Tensor, threshold: float, groups: Tensor | None = None) -> Tensor:
-    """[N, B]: which `valid` ones of the [N, B, 4] boxes, best first, are kept. Only boxes of one group compete."""
-
-    def row_by_row() -> Tensor:
-        kept = torch.zeros_like(valid)
-        for row in range(len(boxes)):
-            index = valid[row].nonzero()[:, 0]
-            own, ranks = boxes[row, index], -index.float()
-            chosen = (
-                nms(own, ranks, threshold) if groups is None else batched_nms(own, ranks, groups[row, index], threshold)
-            )
-            kept[row].index_fill_(0, index[chosen], True)
-        return kept
-
-    return quickest_survivors(boxes, valid, threshold, groups, row_by_row)
+    """Mark which `valid` ones of the [N, B, 4] boxes, best first, are kept. Only boxes of one group compete."""
+    kept = torch.zeros_like(valid)
+    for row in range(len(boxes)):
+        index = valid[row].nonzero()[:, 0]
+        ranks = -index.float()
+        if groups is None:
+            chosen = nms(boxes[row, index], ranks, threshold)
+        else:
+            chosen = batched_nms(boxes[row, index], ranks, groups[row, index], threshold)
+        kept[row].index_fill_(0, index[chosen], True)
+    return kept
 
 
 def voted(kept: Tensor, own: Tensor, boxes: Tensor, labels: Tensor, scores: Tensor, threshold: float) -> Tensor:
-    """Box voting: each of the [..., D, 4] `kept` boxes becomes the mean of those that overlap it by `threshold`.
+    """Replace each of the [..., D, 4] `kept` boxes by the mean of those that overlap it by `threshold` (box voting).
 
     Only the [..., B, 4] `boxes` with its `own` label vote, each weighted by a power of its score.
     """

@@ -4,22 +4,31 @@ Shapes: N images, P proposals per image, R RoIs in the whole batch, K classes wi
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torchvision.ops import batched_nms
 
-from backbone.fast.fixed_shapes import entries, holds, shapes_are_fixed
-from network_files.boxes import BoxCoder, PaddedBoxes, Targets, clip, sides, take
+from network_files.boxes import PaddedBoxes, Targets, clip, sides, take
+from network_files.det_utils import BalancedSampler, BoxCoder, Matcher
 from network_files.image_list import ImageList
 from network_files.inputs import check_scores
-from network_files.losses import class_loss, delta_loss
-from network_files.matching import Matcher
-from network_files.nms import best_first, survivors, voted
-from network_files.roi_pooling import pool_rois
-from network_files.sampling import BalancedSampler
+from network_files.losses import Loss, classification_term, cross_entropy, regression_term, smooth_l1
+from network_files.nms import voted
+from network_files.roi_pooling import RoIPooler
 
 MIN_DETECTION_SIDE = 1e-2
-FEW_CANDIDATES = 2048
+
+
+class TrainingSamples(NamedTuple):
+    """The RoIs that the losses use, and what the heads should say about each."""
+
+    rois: Tensor  # [R, 4]
+    image: Tensor  # [R]: the image that each lies in
+    labels: Tensor  # [R]: 0 for the background
+    regression_targets: Tensor  # [R, 4]
+    positive: Tensor  # [R]
 
 
 class RoIHeads(nn.Module):
@@ -61,6 +70,8 @@ class RoIHeads(nn.Module):
         self.box_coder = BoxCoder(bbox_reg_weights or (10.0, 10.0, 5.0, 5.0))
         self.matcher = Matcher(fg_iou_thresh, bg_iou_thresh)
         self.sampler = BalancedSampler(batch_size_per_image, positive_fraction)
+        self.class_loss: Loss = cross_entropy
+        self.box_loss: Loss = smooth_l1
         self.score_thresh = score_thresh
         self.nms_thresh = nms_thresh
         self.detections_per_img = detections_per_img
@@ -72,17 +83,30 @@ class RoIHeads(nn.Module):
     def forward(
         self, features: Mapping[str, Tensor], proposals: PaddedBoxes, images: ImageList, targets: Targets | None = None
     ) -> tuple[list[dict[str, Tensor]], dict[str, Tensor]]:
-        """Detections in evaluation, and the two losses if there are targets."""
-        detections = [] if self.training else self.detect(features, proposals, images)
-        return detections, self.losses(features, proposals, images, targets) if targets is not None else {}
+        """Return the detections in evaluation mode, and the two losses if there are targets."""
+        detections, losses = [], {}
+        if not self.training:
+            detections = self.detect(features, proposals, images)
+        if targets is not None:
+            samples = self.select_training_samples(proposals, targets)
+            logits, deltas = self.predict(features, samples.rois, samples.image, images)
+            losses = self.compute_loss(logits, deltas, samples)
+        return detections, losses
 
     def predict(
         self, features: Mapping[str, Tensor], rois: Tensor, image: Tensor, images: ImageList
     ) -> tuple[Tensor, Tensor]:
-        """[R, K] logits and [R, K, 4] deltas for [R, 4] RoIs, each in its `image`."""
-        crops = pool_rois(self.box_roi_pool, features, self.with_context(rois), image, images)  # [R, C, 7, 7]
+        """Predict [R, K] class logits and [R, K, 4] box deltas for [R, 4] RoIs, each in its `image`."""
+        crops = self.pool(features, self.with_context(rois), image, images)  # [R, C, 7, 7]
         logits, deltas = self.box_predictor(self.box_head(crops))
         return logits, deltas.unflatten(1, (-1, 4))
+
+    def pool(self, features: Mapping[str, Tensor], rois: Tensor, image: Tensor, images: ImageList) -> Tensor:
+        """Crop the RoIs with a `RoIPooler`, or with any module that is called like torchvision's pooler."""
+        if isinstance(self.box_roi_pool, RoIPooler):
+            return self.box_roi_pool(features, rois, image, images)
+        by_image = [rois[image == index] for index in range(len(images.image_sizes))]
+        return self.box_roi_pool(features, by_image, images.image_sizes)
 
     def with_context(self, rois: Tensor) -> Tensor:
         if self.context == 1:
@@ -90,9 +114,8 @@ class RoIHeads(nn.Module):
         margin = sides(rois) * ((self.context - 1) / 2)
         return rois + torch.cat([-margin, margin], dim=1)
 
-    def losses(
-        self, features: Mapping[str, Tensor], proposals: PaddedBoxes, images: ImageList, targets: Targets
-    ) -> dict[str, Tensor]:
+    def select_training_samples(self, proposals: PaddedBoxes, targets: Targets) -> TrainingSamples:
+        """Match the proposals to the ground-truth boxes, and sample a few positives and negatives."""
         # The ground-truth boxes join the proposals, so there are positives to learn from before the RPN finds any.
         candidates = torch.cat([proposals.boxes, targets.boxes], dim=1)
         valid = torch.cat([proposals.valid, targets.valid], dim=1)
@@ -104,59 +127,60 @@ class RoIHeads(nn.Module):
         rois, target = candidates[image, candidate], matches.target[image, candidate]
         labels = targets.labels[image, target].where(positive, 0)
         regression_targets = self.box_coder.encode(targets.boxes[image, target], rois)
+        return TrainingSamples(rois, image, labels, regression_targets, positive)
 
-        logits, deltas = self.predict(features, rois, image, images)
-        own_deltas = take(deltas, labels[:, None])[:, 0]  # each class has its own; only the right one's learn
+    def compute_loss(self, logits: Tensor, deltas: Tensor, samples: TrainingSamples) -> dict[str, Tensor]:
+        """Compute the two losses. Each class has its own deltas, and only those of the right class learn."""
+        own_deltas = take(deltas, samples.labels[:, None])[:, 0]
+        valid = torch.ones_like(samples.positive)
+        box_loss = regression_term(self.box_loss, own_deltas, samples.regression_targets, samples.positive, valid)
         return {
-            "loss_classifier": class_loss(logits, labels),
-            "loss_box_reg": self.box_loss_weight * delta_loss(own_deltas, regression_targets, positive, len(labels)),
+            "loss_classifier": classification_term(self.class_loss, logits, samples.labels, valid),
+            "loss_box_reg": self.box_loss_weight * box_loss,
         }
 
     def detect(
         self, features: Mapping[str, Tensor], proposals: PaddedBoxes, images: ImageList
     ) -> list[dict[str, Tensor]]:
-        image, slot = entries(proposals.valid)
-        rois = proposals.boxes[image, slot]
-        for _ in range(self.refinements):
-            rois = self.refined(rois, *self.predict(features, rois, image, images), images.limits[image])
-            proposals = PaddedBoxes(proposals.boxes.index_put((image, slot), rois), proposals.valid)
-        logits, deltas = self.predict(features, rois, image, images)
-
-        def by_image(values: Tensor) -> Tensor:
-            """[R, K, ...] -> [N, P * (K - 1), ...]: each pair of a proposal and a class is a detection of its own."""
-            table = values.new_zeros(*proposals.valid.shape, values.shape[1] - 1, *values.shape[2:])
-            return table.index_put_((image, slot), values[:, 1:]).flatten(1, 2)
-
-        classes, scores, deltas = logits.shape[1] - 1, by_image(logits.float().softmax(dim=1)), by_image(deltas)
+        """Turn the proposals into each image's `boxes`, `labels` and `scores`."""
+        image, slot = proposals.valid.nonzero(as_tuple=True)
+        rois, scores, deltas = self.classify(features, proposals.boxes[image, slot], image, images)
         check_scores(scores)
-        likely = (scores > self.score_thresh) & proposals.valid[..., None].expand(-1, -1, classes).flatten(1)
-        # Only better boxes decide whether one survives NMS, so the best few are usually enough to look at.
-        for most in (max(FEW_CANDIDATES, 4 * self.detections_per_img), scores.shape[1]):
-            pair, valid = best_first(scores, likely, most)
-            boxes = self.box_coder.decode(take(deltas, pair), take(proposals.boxes, pair // classes))
-            detections = self.suppress(
-                clip(boxes, images.limits[:, None]), take(scores, pair), pair % classes + 1, valid
-            )
-            if holds((likely.sum(dim=1) <= most) | (detections["labels"][:, -1] > 0)):
-                break
-        counts = [None] * len(scores) if shapes_are_fixed() else detections["labels"].count_nonzero(dim=1).tolist()
-        return [{key: rows[image, :count] for key, rows in detections.items()} for image, count in enumerate(counts)]
+        detections = []
+        for index, limits in enumerate(images.limits):
+            own = image == index
+            detections.append(self.postprocess_detections(rois[own], scores[own], deltas[own], limits))
+        return detections
+
+    def classify(
+        self, features: Mapping[str, Tensor], rois: Tensor, image: Tensor, images: ImageList
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the [R, 4] RoIs after any refinement, their [R, K] class probabilities, and their [R, K, 4] deltas."""
+        logits, deltas = self.predict(features, rois, image, images)
+        for _ in range(self.refinements):
+            rois = self.refined(rois, logits, deltas, images.limits[image])
+            logits, deltas = self.predict(features, rois, image, images)
+        return rois, logits.float().softmax(dim=1), deltas
 
     def refined(self, rois: Tensor, logits: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:
-        """[R, 4]: each RoI moved by the deltas of its likeliest class."""
-        own_deltas = deltas.gather(1, (logits[:, 1:].argmax(dim=1) + 1)[:, None, None].expand(-1, 1, 4))[:, 0]
+        """Move each of the [R, 4] RoIs by the deltas of its likeliest class."""
+        likeliest = logits[:, 1:].argmax(dim=1) + 1
+        own_deltas = deltas.gather(1, likeliest[:, None, None].expand(-1, 1, 4))[:, 0]
         own_deltas = own_deltas.masked_fill(own_deltas.isnan(), 0)  # a NaN box would pool from no level
         return clip(self.box_coder.decode(own_deltas.detach(), rois), limits)
 
-    def suppress(self, boxes: Tensor, scores: Tensor, labels: Tensor, valid: Tensor) -> dict[str, Tensor]:
-        """Each image's best detections, without those that repeat a better one of their class; then rows of zeros."""
-        valid = valid & (sides(boxes) >= MIN_DETECTION_SIDE).all(dim=-1)
-        index, kept = best_first(scores, survivors(boxes, valid, self.nms_thresh, labels), self.detections_per_img)
-        best = take(boxes, index)
-        if self.voting_thresh:
-            best = voted(best, take(labels, index), boxes, labels, scores.where(valid, 0), self.voting_thresh)
-        return {
-            "boxes": best.where(kept[..., None], 0),
-            "labels": take(labels, index) * kept,
-            "scores": take(scores, index).where(kept, 0),
-        }
+    def postprocess_detections(self, rois: Tensor, scores: Tensor, deltas: Tensor, limits: Tensor) -> dict[str, Tensor]:
+        """Select one image's best detections. Each pair of a RoI and a class is a detection of its own."""
+        roi, column = (scores[:, 1:] > self.score_thresh).nonzero(as_tuple=True)
+        labels = column + 1  # class 0 is the background
+        boxes = clip(self.box_coder.decode(deltas[roi, labels], rois[roi]), limits)
+        scores = scores[roi, labels]
+
+        large_enough = (sides(boxes) >= MIN_DETECTION_SIDE).all(dim=1)
+        boxes, scores, labels = boxes[large_enough], scores[large_enough], labels[large_enough]
+
+        kept = batched_nms(boxes, scores, labels, self.nms_thresh)[: self.detections_per_img]  # NMS within each class
+        best = boxes[kept]
+        if self.voting_thresh and len(kept):
+            best = voted(best, labels[kept], boxes, labels, scores, self.voting_thresh)
+        return {"boxes": best, "labels": labels[kept], "scores": scores[kept]}

@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import ops
 
-from backbone.fast.fixed_shapes import constant, refuse_fixed_shapes
-from backbone.fast.guard import fast_paths_allowed, is_stock
 from network_files.boxes import area
-from network_files.fast.roi_align import roi_align
 from network_files.image_list import ImageList
+from network_files.tensors import constant
 
 PoolMode = Literal["align", "align-max", "pool"]
 
@@ -55,26 +53,33 @@ class RoIPooler(nn.Module):
         self.canonical_level = canonical_level
         self.mode = mode
 
+    @classmethod
+    def like(cls, pool: ops.MultiScaleRoIAlign) -> "RoIPooler":
+        """Build the pooler that gives the same crops as torchvision's `pool`."""
+        scale, level = pool.canonical_scale, pool.canonical_level
+        return cls(
+            pool.featmap_names, pool.output_size, pool.sampling_ratio, canonical_scale=scale, canonical_level=level
+        )
+
     def forward(self, features: Mapping[str, Tensor], boxes: Tensor, image: Tensor, images: ImageList) -> Tensor:
-        """[R, 4] boxes, and the [R] images that they lie in -> [R, C, *output_size]."""
+        """Crop [R, 4] boxes, given the [R] images that they lie in. Returns [R, C, *output_size]."""
         maps = self.maps(features)
         scales = self.scales(maps, images.tensors.shape[-2])
         level = self.levels(boxes, scales)
         cells = boxes * constant(tuple(scales), boxes)[level, None]
-        # Otherwise the number of values in a bin depends on the RoI's size, which only torchvision's kernels cope with.
-        # On Apple GPUs, older releases lack `embedding_bag`.
-        if self.mode != "pool" and self.sampling_ratio > 0 and fast_paths_allowed() and not boxes.is_mps:
-            return roi_align(maps, cells, level, image, self.output_size, self.sampling_ratio, self.mode == "align-max")
-        refuse_fixed_shapes("this kind of RoI pooling makes the host wait for the GPU")
+        return self.crop_levels(maps, cells, level, image)
+
+    def crop_levels(self, maps: Sequence[Tensor], cells: Tensor, level: Tensor, image: Tensor) -> Tensor:
+        """Crop each box from the map of its `level`. The [R, 4] boxes are given in that map's `cells`."""
         rois = torch.cat([image[:, None], cells], dim=1)
-        crops = boxes.new_zeros(len(boxes), maps[0].shape[1], *self.output_size)
+        crops = cells.new_zeros(len(cells), maps[0].shape[1], *self.output_size)
         for index, feature_map in enumerate(maps):
             chosen = (level == index).nonzero()[:, 0]
             crops[chosen] = self.crop(feature_map.float(), rois[chosen])
         return crops
 
     def crop(self, feature_map: Tensor, rois: Tensor, scale: float = 1) -> Tensor:
-        """From one map. A RoI is its image's index and its box, which `scale` turns into the map's cells."""
+        """Crop from one map. A RoI is its image's index and its box, which `scale` turns into the map's cells."""
         size, samples = self.output_size, self.sampling_ratio
         if self.mode == "pool":
             return ops.roi_pool(feature_map, rois, size, scale)
@@ -90,25 +95,10 @@ class RoIPooler(nn.Module):
         return maps
 
     def scales(self, maps: Sequence[Tensor], padded_height: int) -> list[float]:
-        """One over each map's stride, taken to be a power of two."""
+        """Return one over each map's stride, which is taken to be a power of two."""
         return [2.0 ** round(math.log2(int(level.shape[-2]) / int(padded_height))) for level in maps]
 
     def levels(self, boxes: Tensor, scales: Sequence[float]) -> Tensor:
-        """[R]: the map for each box, counted from the finest."""
+        """Choose the map for each of the [R, 4] boxes, counted from the finest."""
         level = (self.canonical_level + (area(boxes).sqrt() / self.canonical_scale).log2() + 1e-6).floor()
         return (level + math.log2(scales[0])).clamp(0, len(scales) - 1).long()
-
-
-def as_roi_pooler(pool: Any) -> Any:
-    """Ours in place of torchvision's, which gives the same crops more slowly."""
-    if not is_stock(pool, ops.MultiScaleRoIAlign):
-        return pool
-    scale = {"canonical_scale": pool.canonical_scale, "canonical_level": pool.canonical_level}
-    return RoIPooler(pool.featmap_names, pool.output_size, pool.sampling_ratio, **scale)
-
-
-def pool_rois(pool: Any, features: Mapping[str, Tensor], boxes: Tensor, image: Tensor, images: ImageList) -> Tensor:
-    """Run any `box_roi_pool`: ours, or a module that is called like torchvision's."""
-    if isinstance(pool := as_roi_pooler(pool), RoIPooler):
-        return pool(features, boxes, image, images)
-    return pool(features, [boxes[image == index] for index in range(len(images.image_sizes))], images.image_sizes)

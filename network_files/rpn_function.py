@@ -5,27 +5,124 @@ Shapes: N images, A anchors per image, S sampled anchors, L pyramid levels, K an
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.fast.guard import is_stock
-from backbone.fast.sequence import in_sequence
 from backbone.layers import conv_block, initialise_convs
 from backbone.weights import accept_old_keys
-from network_files.boxes import BoxCoder, PaddedBoxes, Targets, clip, sides, take
-from network_files.fast.nms import enough_survivors
-from network_files.fast.rpn_patches import patches_apply, patches_pay, predict_at
+from network_files.boxes import PaddedBoxes, Targets, clip, sides, take
+from network_files.det_utils import BalancedSampler, BoxCoder, Matcher, Sample
 from network_files.image_list import ImageList
 from network_files.inputs import check_scores
-from network_files.losses import delta_loss, objectness_loss
-from network_files.matching import Matcher
+from network_files.losses import Loss, binary_cross_entropy, classification_term, regression_term, smooth_l1
 from network_files.nms import best_first, survivors
-from network_files.sampling import BalancedSampler, Sample
 
 MIN_PROPOSAL_SIDE = 1e-3
+
+PerLevel = Sequence[Sequence[float]]
+Pairs = Sequence[tuple[int, int]]  # for each level, along the rows and along the columns
+
+
+class AnchorsGenerator(nn.Module):
+    """Places anchors, which are boxes of fixed sizes and shapes, on every cell of every feature map.
+
+    Size s and aspect ratio r give an anchor of width s / sqrt(r) and height s * sqrt(r).
+
+    Args:
+        sizes: a tuple per feature map, in pixels of the resized image.
+        aspect_ratios: height / width; a tuple per feature map, or one for all.
+        cell_strides: each map's stride. If given, anchors follow Detectron's rule; otherwise torchvision's.
+    """
+
+    def __init__(
+        self,
+        sizes: PerLevel | Sequence[float] = ((128, 256, 512),),
+        aspect_ratios: PerLevel | Sequence[float] = ((0.5, 1.0, 2.0),),
+        cell_strides: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.sizes = tuple(tuple(size) if isinstance(size, Sequence) else (size,) for size in sizes)
+        shared = tuple(ratio for ratio in aspect_ratios if not isinstance(ratio, Sequence))
+        per_level = tuple(tuple(ratios) for ratios in aspect_ratios if isinstance(ratios, Sequence))
+        self.aspect_ratios = per_level or (shared,) * len(self.sizes)
+        self.cell_strides = cell_strides
+        self.cell_anchors: list[Tensor] = []  # for each level, the anchors around its first cell
+        self._cache: tuple[object, list[Tensor]] = (None, [])
+        self.set_cell_anchors(torch.device("cpu"))
+
+    def forward(self, image_list: ImageList, feature_maps: Sequence[Tensor]) -> list[Tensor]:
+        """Return each image's [A, 4] anchors, by level, row, column and shape. The images share one tensor."""
+        if len(feature_maps) != len(self.sizes):
+            raise ValueError(
+                f"the backbone returns {len(feature_maps)} feature maps, but there are anchor sizes for "
+                f"{len(self.sizes)}: give AnchorsGenerator one tuple of sizes and one of ratios for each map"
+            )
+        height, width = image_list.tensors.shape[-2:]
+        grid_sizes = [(level.shape[-2], level.shape[-1]) for level in feature_maps]
+        if self.cell_strides:
+            strides = [(stride, stride) for stride in self.cell_strides]
+        else:  # torchvision's stride is a rounded-down quotient: 61, not 64, for 13 rows over a height of 800
+            strides = [(height // rows, width // columns) for rows, columns in grid_sizes]
+        self.set_cell_anchors(feature_maps[0].device)
+        anchors = torch.cat(self.cached_grid_anchors(grid_sizes, strides))
+        return [anchors] * len(image_list.image_sizes)
+
+    def generate_anchors(self, sizes: Sequence[float], aspect_ratios: Sequence[float]) -> Tensor:
+        """Make one level's [ratios * sizes, 4] anchors, centred on 0 and rounded."""
+        stretch = torch.tensor(aspect_ratios, dtype=torch.float32, device="cpu").sqrt()[:, None]
+        side = torch.tensor(sizes, dtype=torch.float32, device="cpu")
+        half = torch.stack([1 / stretch * side, stretch * side], dim=-1).view(-1, 2) / 2
+        return torch.cat([-half, half], dim=1).round()
+
+    def generate_detectron_anchors(self, sizes: Sequence[float], aspect_ratios: Sequence[float], stride: int) -> Tensor:
+        """Make one level's anchors as Detectron did: reshape the first cell in whole pixels, then scale it up.
+
+        That cell is [0, 0, stride - 1, stride - 1], since widths count both end pixels.
+        """
+        ratio = torch.tensor(aspect_ratios, dtype=torch.float32, device="cpu")[:, None]
+        width = (stride**2 / ratio).sqrt().round()
+        scale = torch.tensor(sizes, dtype=torch.float32, device="cpu") / stride
+        half = (torch.stack([width * scale, (width * ratio).round() * scale], dim=-1).view(-1, 2) - 1) / 2
+        return torch.cat([-half, half], dim=1) + (stride - 1) / 2
+
+    def set_cell_anchors(self, device: torch.device) -> None:
+        """Generate `cell_anchors` on `device`, unless they are there already. Boxes are always in float32."""
+        if self.cell_anchors and self.cell_anchors[0].device == device:
+            return
+        levels = []
+        for level, (sizes, aspect_ratios) in enumerate(zip(self.sizes, self.aspect_ratios, strict=True)):
+            if self.cell_strides:
+                levels.append(self.generate_detectron_anchors(sizes, aspect_ratios, self.cell_strides[level]))
+            else:
+                levels.append(self.generate_anchors(sizes, aspect_ratios))
+        self.cell_anchors = [anchors.to(device) for anchors in levels]
+
+    def grid_anchors(self, grid_sizes: Pairs, strides: Pairs) -> list[Tensor]:
+        """Shift each level's cell anchors to every cell of its grid. Returns [rows * columns * shapes, 4] for each."""
+        levels = []
+        for (rows, columns), (stride_y, stride_x), anchors in zip(grid_sizes, strides, self.cell_anchors, strict=True):
+            ys = torch.arange(0, rows * stride_y, stride_y, device=anchors.device)
+            xs = torch.arange(0, columns * stride_x, stride_x, device=anchors.device)
+            y, x = torch.meshgrid(ys, xs, indexing="ij")
+            shifts = torch.stack([x, y, x, y], dim=-1).view(-1, 1, 4).float()
+            levels.append((shifts + anchors).view(-1, 4))
+        return levels
+
+    def cached_grid_anchors(self, grid_sizes: Pairs, strides: Pairs) -> list[Tensor]:
+        """Return `grid_anchors`, which are computed again only when the batch's size changes."""
+        if torch.jit.is_tracing() or torch.compiler.is_compiling():  # a graph must compute them for any size
+            return self.grid_anchors(grid_sizes, strides)
+        key = (grid_sizes, strides, self.cell_anchors[0].device)
+        cached_key, anchors = self._cache
+        if key != cached_key:
+            anchors = self.grid_anchors(grid_sizes, strides)
+            self._cache = (key, anchors)
+        return anchors
+
+    def num_anchors_per_location(self) -> list[int]:
+        return [len(anchors) for anchors in self.cell_anchors]
 
 
 class RPNHead(nn.Module):
@@ -51,8 +148,8 @@ class RPNHead(nn.Module):
         logits, deltas = [], []
         for feature_map in maps:
             hidden = self.conv(feature_map)
-            logits.append(in_sequence(hidden, [self.cls_logits]))  # [N, anchors per cell, H, W]
-            deltas.append(in_sequence(hidden, [self.bbox_pred]))  # [N, anchors per cell * 4, H, W]
+            logits.append(self.cls_logits(hidden))  # [N, anchors per cell, H, W]
+            deltas.append(self.bbox_pred(hidden))  # [N, anchors per cell * 4, H, W]
         return logits, deltas
 
 
@@ -85,6 +182,8 @@ class RegionProposalNetwork(nn.Module):
         self.box_coder = BoxCoder()
         self.matcher = Matcher(fg_iou_thresh, bg_iou_thresh, keep_best=True)
         self.sampler = BalancedSampler(batch_size_per_image, positive_fraction)
+        self.class_loss: Loss = binary_cross_entropy
+        self.box_loss: Loss = smooth_l1
         self.pre_nms_top_n = dict(pre_nms_top_n)
         self.post_nms_top_n = dict(post_nms_top_n)
         self.nms_thresh = nms_thresh
@@ -95,46 +194,38 @@ class RegionProposalNetwork(nn.Module):
     def forward(
         self, images: ImageList, features: Mapping[str, Tensor], targets: Targets | None = None
     ) -> tuple[PaddedBoxes, dict[str, Tensor]]:
-        """The [N, P] proposals, best first, and the two losses if there are targets."""
+        """Return the [N, P] proposals, best first, and the two losses if there are targets."""
         maps = list(features.values())
-        anchors = self.anchor_generator(images, _as_float32(maps))[0]  # [A, 4]
-        if targets is None:
-            with torch.no_grad():
-                return self.propose(*self.predict(maps), anchors, images), {}
+        anchors = self.anchors(images, maps)
+        logits, deltas = by_anchor(*self.head(maps))
 
-        sample, regression_targets = self.sample_anchors(anchors, targets, images)
-        if self._patches_serve(maps, sample):  # the same values, with a backward pass over the sampled anchors alone
-            head: Any = self.head
-            sampled_logits, sampled_deltas = predict_at(head.conv, head.cls_logits, head.bbox_pred, maps, sample.index)
-            with torch.no_grad():  # second, or an older autocast would cache its weights without their gradient
-                logits, deltas = self.predict(maps)
-        else:
-            logits, deltas = self.predict(maps)
-            sampled_logits, sampled_deltas = (take(torch.cat(levels, 1), sample.index) for levels in (logits, deltas))
-        count = sample.valid.sum().clamp(min=1)
-        return self.propose(logits, deltas, anchors, images), {
-            "loss_objectness": objectness_loss(sampled_logits, sample.positive, sample.valid),
-            "loss_rpn_box_reg": delta_loss(sampled_deltas, regression_targets, sample.positive, count),
-        }
-
-    @torch.no_grad()  # proposals are data to the second stage: no gradient flows back through them
-    def propose(self, logits: list[Tensor], deltas: list[Tensor], anchors: Tensor, images: ImageList) -> PaddedBoxes:
         boxes, scores = self.best_anchors(logits, deltas, anchors)
         if not self.training:  # training skips a step that is not finite
             check_scores(scores)
-        return self.suppress(clip(boxes, images.limits[:, None, None]), scores)
+        proposals = self.filter_proposals(boxes, scores, images)
+        if targets is None:
+            return proposals, {}
 
-    def predict(self, maps: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """For each level, [N, anchors] logits and [N, anchors, 4] deltas, in the order of the anchors."""
-        return by_anchor(*self.head(maps))
+        sample, regression_targets = self.assign_targets_to_anchors(anchors, targets, images)
+        sampled_logits = take(torch.cat(logits, dim=1), sample.index)
+        sampled_deltas = take(torch.cat(deltas, dim=1), sample.index)
+        return proposals, self.compute_loss(sampled_logits, sampled_deltas, sample, regression_targets)
 
+    def anchors(self, images: ImageList, maps: Sequence[Tensor]) -> Tensor:
+        """Return the [A, 4] anchors, which are the same for every image of a batch."""
+        # Only the maps' shapes matter. Given half-precision maps, torchvision's generator would round its anchors.
+        zero = maps[0].new_zeros((), dtype=torch.float32)
+        return self.anchor_generator(images, [zero.expand(level.shape) for level in maps])[0]
+
+    @torch.no_grad()  # proposals are data to the second stage: no gradient flows back through them
     def best_anchors(self, logits: list[Tensor], deltas: list[Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """Each level's best anchors, best first, moved by their deltas: [N, L, K, 4] boxes and [N, L, K] scores.
+        """Move each level's best anchors by their deltas. Returns [N, L, K, 4] boxes and [N, L, K] scores, best first.
 
         A level with fewer anchors is filled up with empty boxes.
         """
         counts = [level.shape[1] for level in logits]
-        top_n, rows = min(self.pre_nms_top_n[self._mode], max(counts)), []
+        top_n = min(self.pre_nms_top_n[self.mode], max(counts))
+        rows = []
         for level, level_anchors in enumerate(anchors.split(counts)):
             best, index = logits[level].float().topk(min(top_n, counts[level]))
             row = torch.cat([level_anchors[index], take(deltas[level], index), best[..., None]], dim=2)
@@ -142,23 +233,26 @@ class RegionProposalNetwork(nn.Module):
         references, moves, best = torch.stack(rows, dim=1).split([4, 4, 1], dim=3)
         return self.box_coder.decode(moves, references), best[..., 0].sigmoid()
 
-    def suppress(self, boxes: Tensor, scores: Tensor) -> PaddedBoxes:
-        """Drop tiny boxes and those that repeat a better one of their level, and keep each image's best."""
-
-        def by_level(candidates: Tensor) -> Tensor:
-            """[N, L * K], in and out."""
-            kept = survivors(boxes.flatten(0, 1), candidates.view(-1, boxes.shape[2]), self.nms_thresh)
-            if self.post_nms_top_n_per_level:
-                kept = kept & (kept.cumsum(dim=1) <= self.post_nms_top_n_per_level)
-            return kept.view_as(candidates)
-
-        scores, count = scores.flatten(1), self.post_nms_top_n[self._mode]
-        usable = (sides(boxes) >= MIN_PROPOSAL_SIDE).all(dim=-1).flatten(1) & (scores >= self.score_thresh)
-        index, valid = best_first(scores, enough_survivors(by_level, scores, usable, count), count)
+    def filter_proposals(self, boxes: Tensor, scores: Tensor, images: ImageList) -> PaddedBoxes:
+        """Clip the boxes to their image, drop tiny and repeated ones, and keep each image's best as its proposals."""
+        boxes = clip(boxes, images.limits[:, None, None])
+        usable = (sides(boxes) >= MIN_PROPOSAL_SIDE).all(dim=-1) & (scores >= self.score_thresh)
+        kept = self.suppress(boxes, scores, usable)
+        index, valid = best_first(scores.flatten(1), kept.flatten(1), self.post_nms_top_n[self.mode])
         return PaddedBoxes(take(boxes.flatten(1, 2), index).where(valid[..., None], 0), valid)
 
-    def sample_anchors(self, anchors: Tensor, targets: Targets, images: ImageList) -> tuple[Sample, Tensor]:
-        """The [N, S] anchors that the losses use, and the [N, S, 4] deltas that would move them onto their boxes."""
+    def suppress(self, boxes: Tensor, scores: Tensor, usable: Tensor) -> Tensor:
+        """Mark which `usable` boxes survive NMS within their level. The [N, L, K] `scores` are in descending order."""
+        kept = survivors(boxes.flatten(0, 1), usable.flatten(0, 1), self.nms_thresh)
+        return self.limit_per_level(kept).view_as(scores)
+
+    def limit_per_level(self, kept: Tensor) -> Tensor:
+        if self.post_nms_top_n_per_level:
+            return kept & (kept.cumsum(dim=-1) <= self.post_nms_top_n_per_level)
+        return kept
+
+    def assign_targets_to_anchors(self, anchors: Tensor, targets: Targets, images: ImageList) -> tuple[Sample, Tensor]:
+        """Sample the [N, S] anchors that the losses use. Also returns the deltas that move them onto their boxes."""
         matches = self.matcher(targets.boxes, anchors)
         positive, negative = matches.positive, matches.negative
         if self.ignore_edge_anchors:
@@ -168,29 +262,24 @@ class RegionProposalNetwork(nn.Module):
         matched = take(targets.boxes, take(matches.target, sample.index))
         return sample, self.box_coder.encode(matched, anchors[sample.index])
 
-    def _patches_serve(self, maps: Sequence[Tensor], sample: Sample) -> bool:
-        head: Any = self.head
-        is_known = type(self) is RegionProposalNetwork and is_stock(head, RPNHead)
-        return (
-            is_known
-            and patches_apply(head.conv, head.cls_logits, head.bbox_pred)
-            and patches_pay(head.conv, maps, sample.index)
-        )
+    def compute_loss(self, logits: Tensor, deltas: Tensor, sample: Sample, targets: Tensor) -> dict[str, Tensor]:
+        """Compute the two losses from the sampled anchors' [N, S] logits, and their [N, S, 4] deltas and `targets`."""
+        positive, valid = sample.positive.flatten(), sample.valid.flatten()
+        deltas, targets = deltas.flatten(0, 1), targets.flatten(0, 1)
+        return {
+            "loss_objectness": classification_term(self.class_loss, logits.flatten(), positive.float(), valid),
+            "loss_rpn_box_reg": regression_term(self.box_loss, deltas, targets, positive, valid),
+        }
 
     @property
-    def _mode(self) -> str:
+    def mode(self) -> str:
+        """The key into `pre_nms_top_n` and `post_nms_top_n`."""
         return "training" if self.training else "testing"
 
 
 def by_anchor(logits: Sequence[Tensor], deltas: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The head's maps as lists, by row, column and template."""
+    """Flatten the head's maps into the order of the anchors: for each level, [N, anchors] and [N, anchors, 4]."""
     return (
         [level.permute(0, 2, 3, 1).flatten(1) for level in logits],
         [level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, 4) for level in deltas],
     )
-
-
-def _as_float32(maps: Sequence[Tensor]) -> list[Tensor]:
-    """Stand-ins of the maps' shapes. Given half-precision maps, torchvision's generator would round its anchors."""
-    zero = maps[0].new_zeros((), dtype=torch.float32)
-    return [zero.expand(level.shape) for level in maps]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.fast.fixed_shapes import constant, upload
-from backbone.fast.guard import fast_paths_allowed
 from network_files.boxes import Targets
 from network_files.image_list import ImageList
+from network_files.tensors import constant, upload
 
 Size = tuple[int, int]  # height, width
+Target = Mapping[str, Tensor]
 
 
 class GeneralizedRCNNTransform(nn.Module):
@@ -47,51 +47,66 @@ class GeneralizedRCNNTransform(nn.Module):
         self.fixed_size = fixed_size
 
     def forward(
-        self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None
+        self, images: Sequence[Tensor], targets: Sequence[Target] | None = None
     ) -> tuple[ImageList, Targets | None]:
-        originals = [(image.shape[-2], image.shape[-1]) for image in images]
-        min_sizes = self._min_sizes(len(images))
-        sizes = [self.resized(size, min_size) for size, min_size in zip(originals, min_sizes, strict=True)]
-        device = images[0].device
-        mean, std = (constant(tuple(values), images[0])[:, None, None] for values in (self.image_mean, self.image_std))
-        padded = self.padded((max(height for height, _ in sizes), max(width for _, width in sizes)))
-        dtype = images[0].dtype if images[0].is_floating_point() else torch.float32
-        batch = torch.zeros(len(images), *padded, len(mean), device=device, dtype=dtype).permute(0, 3, 1, 2)
-        for index, (image, size) in enumerate(zip(images, sizes, strict=True)):
-            pixels = image / 255 if image.dtype == torch.uint8 else image
-            pixels = F.interpolate(pixels[None], size, mode="bilinear")[0]
-            batch[index, :, : size[0], : size[1]] = (pixels - mean) / std
-        if not fast_paths_allowed():  # the layers keep the layout that they are given
-            batch = batch.contiguous()
-        if targets is None:
-            return ImageList(batch, sizes), None
-        scaled = Targets.pad(targets)
-        scaled.boxes = scaled.boxes * _ratios(originals, sizes, device)[:, None]
-        return ImageList(batch, sizes), scaled
+        new_images, new_targets = [], []
+        for index, original in enumerate(images):
+            image = original / 255 if original.dtype == torch.uint8 else original
+            image, target = self.resize(image, None if targets is None else targets[index])
+            new_images.append(self.normalize(image))
+            if target is not None:
+                new_targets.append(target)
+        sizes = [(image.shape[-2], image.shape[-1]) for image in new_images]
+        batch = ImageList(self.batch_images(new_images), sizes)
+        return batch, None if targets is None else Targets.pad(new_targets)
 
-    def resized(self, size: Size, min_size: int) -> Size:
+    def resize(self, image: Tensor, target: Target | None = None) -> tuple[Tensor, Target | None]:
+        """Resize a [3, H, W] image, and its target's boxes with it."""
+        min_size = self.min_size[-1]
+        if self.training and len(self.min_size) > 1:
+            min_size = self.min_size[torch.randint(len(self.min_size), (1,)).numpy()[0]]
+        original_size = (image.shape[-2], image.shape[-1])
+        new_size = self.size_after_resize(original_size, min_size)
+        image = F.interpolate(image[None], new_size, mode="bilinear")[0]
+        if target is not None:
+            target = {**target, "boxes": resize_boxes(target["boxes"], original_size, new_size)}
+        return image, target
+
+    def normalize(self, image: Tensor) -> Tensor:
+        """Give each colour channel a mean of about 0 and a standard deviation of about 1."""
+        mean = constant(tuple(self.image_mean), image, image.dtype)
+        std = constant(tuple(self.image_std), image, image.dtype)
+        return (image - mean[:, None, None]) / std[:, None, None]
+
+    def batch_images(self, images: Sequence[Tensor]) -> Tensor:
+        """Pad the images with zeros, right and below, into one [N, 3, H, W] tensor."""
+        largest = (max(image.shape[1] for image in images), max(image.shape[2] for image in images))
+        batch = images[0].new_zeros(len(images), images[0].shape[0], *self.size_after_padding(largest))
+        for index, image in enumerate(images):
+            batch[index, :, : image.shape[1], : image.shape[2]] = image
+        return batch
+
+    def postprocess(
+        self, detections: list[dict[str, Tensor]], sizes: Sequence[Size], original_sizes: Sequence[Size]
+    ) -> list[dict[str, Tensor]]:
+        """Scale each image's detections from its size in the batch back to its original pixels."""
+        return [
+            found | {"boxes": resize_boxes(found["boxes"], size, original_size)}
+            for found, size, original_size in zip(detections, sizes, original_sizes, strict=True)
+        ]
+
+    def size_after_resize(self, size: Size, min_size: int) -> Size:
         if self.fixed_size:
             return self.fixed_size[1], self.fixed_size[0]
         scale = min(min_size / min(size), self.max_size / max(size))
         return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
-    def padded(self, size: Size) -> Size:
+    def size_after_padding(self, size: Size) -> Size:
         height, width = (math.ceil(side / self.size_divisible) * self.size_divisible for side in size)
         return height, width
 
-    def postprocess(
-        self, detections: list[dict[str, Tensor]], sizes: Sequence[Size], originals: Sequence[Size]
-    ) -> list[dict[str, Tensor]]:
-        ratios = _ratios(sizes, originals, detections[0]["boxes"].device)
-        return [found | {"boxes": found["boxes"] * ratio} for found, ratio in zip(detections, ratios, strict=True)]
 
-    def _min_sizes(self, count: int) -> list[int]:
-        if self.training and len(self.min_size) > 1:
-            return [self.min_size[index] for index in torch.randint(len(self.min_size), (count,)).numpy()]
-        return [self.min_size[-1]] * count
-
-
-def _ratios(before: Sequence[Size], after: Sequence[Size], device: torch.device) -> Tensor:
-    """[N, 4]: the factors for x1, y1, x2, y2. Width and height are rounded apart, so each has its own."""
-    pairs = zip(before, after, strict=True)
-    return upload([(new[1] / old[1], new[0] / old[0]) * 2 for old, new in pairs], device)
+def resize_boxes(boxes: Tensor, original_size: Size, new_size: Size) -> Tensor:
+    """Scale [G, 4] boxes with their image. Its height and width are rounded apart, so each has its own ratio."""
+    ratio_y, ratio_x = new_size[0] / original_size[0], new_size[1] / original_size[1]
+    return boxes.reshape(-1, 4).float() * upload([ratio_x, ratio_y, ratio_x, ratio_y], boxes.device)

@@ -9,12 +9,11 @@ from network.network_helpers import assert_near, assert_same_detections, enliven
 from toy_data import cli, load, read_results, write_toy_data
 
 import faster_rcnn
-from backbone.fast import trial
 from faster_rcnn import Detector
-from network_files.fast import matcher, nms
+from network_files.det_utils import BalancedSampler
+from network_files.fast import matcher, nms, trial
 from network_files.fast.cuda_graph import OLDEST_TORCH
 from network_files.fast.replay import REPEATS, replayer
-from network_files.sampling import BalancedSampler
 
 pytestmark = pytest.mark.cuda
 

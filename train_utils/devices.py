@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from backbone.fast.trial import first_line
 from data_utils.errors import UserError
 from data_utils.log import warn_once
+from network_files.fast.trial import first_line
 
 
 class Card(NamedTuple):

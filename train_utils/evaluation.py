@@ -55,10 +55,13 @@ def as_detections(output: Mapping[str, Tensor]) -> Detections:
 
 
 def same_shape_batches(model: nn.Module, sizes: Mapping[int, Sequence[int]], batch_size: int) -> list[list[int]]:
-    """Keys of `sizes` (width, height). Padding changes a result, so only equal padded sizes share a batch."""
-    by_shape, ours = defaultdict(list), model.transform if isinstance(model, FasterRCNNBase) else None
+    """Batch the keys of `sizes` (width, height). Padding changes a result, so only equal padded sizes share a batch."""
+    by_shape = defaultdict(list)
     for index, (width, height) in sizes.items():
-        shape = ours.padded(ours.resized((height, width), ours.min_size[-1])) if ours else (height, width)
+        shape = (height, width)
+        if isinstance(model, FasterRCNNBase):
+            shape = model.transform.size_after_resize(shape, model.transform.min_size[-1])
+            shape = model.transform.size_after_padding(shape)
         by_shape[shape].append(index)
     return [same[start : start + batch_size] for same in by_shape.values() for start in range(0, len(same), batch_size)]
 

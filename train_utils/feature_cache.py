@@ -1,7 +1,7 @@
 """A frozen ViT's features, computed once per image and kept in the user's cache folder.
 
-A file's name stands for the image's content, the ViT's weights and the input size, so runs share what they can. A file
-is whole or absent, and may be deleted at any time: what is missing is computed again, with the same values.
+A file's name stands for the image's content, the ViT's layers, code and weights, and the input size, so runs share
+what they can. A file is whole or absent, and may be deleted at any time: what is missing is computed again.
 """
 
 import hashlib
@@ -16,15 +16,17 @@ import numpy as np
 import torch
 from PIL import Image
 from platformdirs import user_cache_path
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.transforms.functional import pil_to_tensor
 
 from data_utils.disk.atomic import atomic_write
 from data_utils.image_set import ImageSet
 from network_files import GeneralizedRCNNTransform
 from network_files.cached_features import CachedFeatures, unpadding
+from network_files.fast.edits import checksum
+from network_files.fast.guard import is_ours, plain_class
 
-VERSION = 2  # raise it when the ViT's output, or the decoding of an image, changes
+VERSION = 2  # raise it when the decoding of an image changes
 MAX_BYTES = 20 * 10**9
 MIN_FREE_BYTES = 5 * 10**9  # are left on the disk, for checkpoints and everything else
 HEADER_BYTES = 128  # of a .npy file
@@ -38,7 +40,8 @@ class FeatureCache:
         sizes = transform.min_size[-1], transform.max_size
         settings = (*sizes, transform.image_mean, transform.image_std, transform.size_divisible, transform.fixed_size)
         self.transform = GeneralizedRCNNTransform(*settings)  # a copy: training changes the model's from step to step
-        digest = hashlib.sha256(repr((VERSION, vit.outputs, settings)).encode())
+        layers = (self.transform, *vit.modules())
+        digest = hashlib.sha256(repr((VERSION, vit.outputs, settings, [*map(_description, layers)])).encode())
         for tensor in vit.state_dict().values():
             digest.update(tensor.contiguous().numpy())
         self._key = digest.hexdigest()[:16]
@@ -98,12 +101,19 @@ class FeatureCache:
 
     def _sizes(self, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """An image's height and width at the model's input, without and with padding."""
-        size = self.transform.resized((height, width), self.transform.min_size[0])
-        return size, self.transform.padded(size)
+        size = self.transform.size_after_resize((height, width), self.transform.min_size[0])
+        return size, self.transform.size_after_padding(size)
 
     def _bytes(self, width: int, height: int) -> int:
         rows, columns = self.vit.grid(self._sizes(width, height)[1])
         return HEADER_BYTES + 2 * rows * columns * self.vit.out_channels
+
+
+def _description(layer: nn.Module) -> tuple[object, ...]:
+    """Describe what a layer computes, weights aside: its class, its arguments and, for one of ours, its source text."""
+    kind = plain_class(layer)
+    methods = filter(callable, vars(kind).values()) if is_ours(kind) else ()
+    return kind.__name__, layer.extra_repr(), [checksum(method) for method in methods]
 
 
 def _files(folder: Path) -> list[tuple[float, int, str]]:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from backbone.fast.trial import is_close
 from data_utils.errors import UserError
 from data_utils.log import warn_once
 from network_files import FasterRCNNBase
+from network_files.fast.trial import is_close
 from network_files.inputs import NotFinite
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from backbone.fast.trial import warm_seconds
+from network_files.fast.trial import warm_seconds
 from train_utils.evaluation import Validator
 from train_utils.loop import State
 

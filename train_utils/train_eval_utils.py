@@ -13,6 +13,7 @@ from torch.utils.data import DistributedSampler
 
 from data_utils.errors import UserError
 from data_utils.records import AnnotatedImage
+from network_files.fast.acceleration import accelerate
 from train_utils.batches import MicroBatch
 from train_utils.callbacks import Console
 from train_utils.distributed import Group
@@ -49,6 +50,7 @@ def train_one_epoch(
     Returns:
         The epoch's mean loss over all processes, and the learning rate.
     """
+    accelerate(model)
     group = Group.current(device) if isinstance(model, DistributedDataParallel) else Group(torch.device(device))
     state = State(trainer=Trainer(model.train(), optimizer, group, scaler), steps_per_epoch=len(data_loader))
     console = Console(print_freq, epoch=epoch)
@@ -71,6 +73,7 @@ def evaluate(model: nn.Module, data_loader: Any, device: torch.device | str) -> 
     Returns:
         pycocotools' twelve numbers: AP, AP50, AP75, AP for small, medium and large objects, and six recalls.
     """
+    accelerate(model)
     sampler = getattr(getattr(data_loader, "batch_sampler", None), "sampler", None)
     is_shared = isinstance(model, DistributedDataParallel) or isinstance(sampler, DistributedSampler)
     group = Group.current(device) if is_shared else Group(torch.device(device))

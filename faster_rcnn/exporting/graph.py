@@ -18,8 +18,7 @@ from network_files import FasterRCNN, ImageList, RoIPooler
 from network_files.boxes import clip, sides
 from network_files.nms import voted
 from network_files.roi_head import MIN_DETECTION_SIDE
-from network_files.roi_pooling import as_roi_pooler
-from network_files.rpn_function import MIN_PROPOSAL_SIDE
+from network_files.rpn_function import MIN_PROPOSAL_SIDE, by_anchor
 
 TABLED_SIDES = 2**14
 
@@ -54,7 +53,7 @@ class SingleImageDetector(nn.Module):
         rpn = self.model.rpn
         anchors = rpn.anchor_generator(ImageList(batch, [(0, 0)]), maps)[0]
         all_boxes, all_scores, start = [], [], 0
-        for logits, deltas in zip(*rpn.predict(maps), strict=True):
+        for logits, deltas in zip(*by_anchor(*rpn.head(maps)), strict=True):
             best = _top(logits[0], rpn.pre_nms_top_n["testing"])
             boxes = clip(rpn.box_coder.decode(deltas[0][best], anchors[start + best]), limits)
             scores = logits[0][best].sigmoid()
@@ -89,7 +88,9 @@ class SingleImageDetector(nn.Module):
     def _predict(self, batch: Tensor, features: Mapping[str, Tensor], rois: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The RoIs in the order of their levels, with their [R, K] logits and [R, K, 4] deltas."""
         heads = self.model.roi_heads
-        pooler = as_roi_pooler(heads.box_roi_pool)
+        pooler: Any = heads.box_roi_pool
+        if not isinstance(pooler, RoIPooler):
+            pooler = RoIPooler.like(pooler)
         maps = pooler.maps(features)
         scales = pooler.scales(maps, batch.shape[2])
         level = pooler.levels(heads.with_context(rois), scales)

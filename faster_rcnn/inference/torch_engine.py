@@ -1,5 +1,6 @@
 """A detector as a PyTorch module: from a weights file, or the user's own."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,6 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms.functional import pil_to_tensor
 
-from backbone.fast.memory import recycler
 from data_utils.errors import UserError
 from data_utils.log import log
 from data_utils.problems import some
@@ -26,6 +26,8 @@ from faster_rcnn.model_settings import ModelSettings
 from faster_rcnn.models import classes_of, configure, module_and_name, settings_of
 from faster_rcnn.saved_models import read_model
 from network_files import FasterRCNNBase
+from network_files.fast.acceleration import accelerate
+from network_files.fast.memory import recycler
 from network_files.fast.replay import replayer
 from train_utils.devices import default_batch_size, parse_devices
 from train_utils.evaluation import as_detections, evaluating, same_shape_batches, within_memory
@@ -46,6 +48,7 @@ class TorchEngine:
     cuda_graph: bool = False
 
     def __post_init__(self) -> None:
+        accelerate(self.model)
         weakref.finalize(self, recycler.give_back)
         if self.cuda_graph:
             weakref.finalize(self, replayer.release)
@@ -132,11 +135,14 @@ class TorchEngine:
                 held.enter_context(evaluating(model))
             else:
                 held.close()
-            yield _with(model, _modules=model._modules | {"roi_heads": _with(heads, **changes)}) if changes else model
+            yield _with(model, roi_heads=_with(heads, **changes)) if changes else model
 
 
 def _with(module: Any, **attributes: Any) -> Any:
-    """A module that shares everything else with `module`."""
+    """Make a module with these attributes, which shares everything else with `module`."""
     twin = object.__new__(type(module))
-    twin.__dict__.update(vars(module), _compiled_call_impl=None, **attributes)
+    for name, value in module.__getstate__().items():  # without what `module.compile()` has bound to the original
+        vars(twin)[name] = copy.copy(value) if isinstance(value, dict) else value  # one of them holds the children
+    for name, value in attributes.items():
+        setattr(twin, name, value)
     return twin

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from backbone.fast.trial import warm_seconds
 from data_utils.errors import BadFile
 from data_utils.pictures.images import load_annotated
 from faster_rcnn.model_settings import ModelSettings
@@ -17,6 +16,7 @@ from faster_rcnn.models import configure
 from faster_rcnn.training.caching import cache_for
 from faster_rcnn.training.input_size import VIT_PATCHES, resized, with_patches
 from network_files.cached_features import KEY, CachedFeatures
+from network_files.fast.trial import warm_seconds
 from train_utils.batches import MicroBatch
 from train_utils.dataset import DetectionDataset
 from train_utils.distributed import Group

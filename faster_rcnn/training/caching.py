@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from backbone.dinov2 import DinoV2Body, DinoV2WithFPN
-from backbone.fast.guard import is_unchanged
 from backbone.stages import body_of
 from data_utils.errors import BadFile
 from faster_rcnn.training.data import RunData
+from network_files.fast.guard import is_unchanged, plain_class
 from train_utils.feature_cache import FeatureCache
 from train_utils.loop import State
 from train_utils.progress import ProgressBar
@@ -28,8 +28,8 @@ def cache_for(model: Any) -> FeatureCache | None:
     """None unless the model has a frozen ViT, and neither that nor the way to it is the user's own."""
     body: Any = body_of(model)
     if (
-        type(body) is not DinoV2Body
-        or type(model.backbone) is not DinoV2WithFPN
+        plain_class(body) is not DinoV2Body
+        or plain_class(model.backbone) is not DinoV2WithFPN
         or any(parameter.requires_grad for parameter in body.vit.parameters())
     ):
         return None

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from backbone.fast.memory import recycler
 from backbone.stages import body_of
 from data_utils.errors import UserError
 from faster_rcnn import validating
@@ -27,6 +26,7 @@ from faster_rcnn.training.launching import launch
 from faster_rcnn.training.loggers import loggers
 from faster_rcnn.training.parts import Parts
 from faster_rcnn.training.start import Start, start_run
+from network_files.fast.memory import recycler
 from train_utils.batches import BatchPlan, create_aspect_ratio_groups
 from train_utils.callbacks import Checkpoints, Console, Schedule, Scoring
 from train_utils.devices import can_compile, default_batch_size, default_workers, parse_devices

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from backbone.fast.fixed_shapes import NotFixed
+from network_files.fast.fixed_shapes import NotFixed
 
 OLDEST_TORCH = "2.13"  # before it, a failed capture leaves the allocator unusable (pytorch issue 180395)
 

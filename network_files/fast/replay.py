@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backbone.fast.fixed_shapes import NotFixed, fixed_shapes
-from backbone.fast.guard import is_unchanged
-from backbone.fast.trial import first_line, log
 from network_files.boxes import PaddedBoxes
 from network_files.fast.cuda_graph import CudaGraph
+from network_files.fast.fixed_shapes import NotFixed, fixed_shapes
+from network_files.fast.guard import is_unchanged
+from network_files.fast.trial import first_line, log
 from network_files.faster_rcnn_framework import FasterRCNNBase, Stages
 from network_files.image_list import ImageList
 
@@ -48,6 +48,8 @@ class Recording:
         with torch.autocast(device.type, dtype, enabled, cache_enabled=False):
             torch.clear_autocast_cache()
             self.graph = RECORDERS[device.type](work, device)
+        # The graph reads what the layers have cached, such as anchors, even after they have replaced it.
+        self.cached = [dict(vars(layer)) for layer in model.modules()]
 
     def replay(self, batch: ImageList) -> Stages | None:
         """Detect objects in `batch`. Returns None if it does not fit the fixed shapes, or its scores are not finite."""
@@ -146,7 +148,8 @@ def _graph_key(model: FasterRCNNBase, batch: ImageList) -> Hashable:
     key += [torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)]
     for layer in layers:
         key.append(type(layer))
-        key += [_hashable(value) for name, value in vars(layer).items() if not name.startswith("_")]
+        settings = (value for name, value in vars(layer).items() if name[0] != "_" and not name.endswith("_loss"))
+        key += map(_hashable, settings)
     key += [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
     if _UNKNOWN in key or not is_unchanged(layers):
         _say_once("it has changed layers or hooks, which a graph would not call")
@@ -162,7 +165,9 @@ def _hashable(setting: Any) -> Hashable:
     """Turn a setting into a key. A function, or any other object of the user's, could do something else each time."""
     if type(setting) in _PLAIN:
         return setting
-    if isinstance(setting, Mapping | list | Number):
+    if isinstance(setting, list):
+        return tuple(item.data_ptr() if isinstance(item, Tensor) else repr(item) for item in setting)
+    if isinstance(setting, Mapping | Number):
         return repr(setting)
     is_ours = is_dataclass(setting) and type(setting).__module__.startswith("network_files")
     return astuple(setting) if is_ours else _UNKNOWN

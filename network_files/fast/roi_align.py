@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from backbone.fast.guard import on_cpu_in_float32
-from backbone.fast.memory import empty_map, rows
+from network_files.fast.guard import on_cpu_in_float32
+from network_files.fast.memory import empty_map, rows
 from network_files.fast.table import feature_table, locate
 
 CHUNK = 2**20  # values pooled in one go on the CPU, so that they are still in the cache when they are moved

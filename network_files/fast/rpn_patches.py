@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.fast.fixed_shapes import constant
-from backbone.fast.guard import is_stock, is_stock_conv
-from backbone.fast.sequence import Sequential
+from network_files.fast.guard import is_stock, is_stock_conv
 from network_files.fast.table import feature_table, locate
+from network_files.tensors import constant
 
 
 def patches_apply(blocks: Any, *outputs: nn.Module) -> bool:
-    """Whether the head's layers are those that `predict_at` computes: 3x3 convolutions with ReLU, then 1x1 ones."""
+    """Tell whether the layers are those that `predict_at` computes: 3x3 convolutions with ReLU, then 1x1 ones."""
 
     def is_conv(layer: Any, side: int) -> bool:
         plain = ((side, side), (1, 1), (side // 2, side // 2), (1, 1), 1)
@@ -30,14 +29,14 @@ def patches_apply(blocks: Any, *outputs: nn.Module) -> bool:
     return (
         is_stock(blocks, nn.Sequential)
         and all(
-            is_stock(b, Sequential) and len(b) == 2 and is_conv(b[0], 3) and is_stock(b[1], nn.ReLU) for b in blocks
+            is_stock(b, nn.Sequential) and len(b) == 2 and is_conv(b[0], 3) and is_stock(b[1], nn.ReLU) for b in blocks
         )
         and all(is_conv(layer, 1) for layer in outputs)
     )
 
 
-def patches_pay(blocks: nn.Sequential, maps: Sequence[Tensor], anchors: Tensor) -> bool:
-    """Whether the patches hold fewer convolution windows than the whole maps do."""
+def patches_are_cheaper(blocks: nn.Sequential, maps: Sequence[Tensor], anchors: Tensor) -> bool:
+    """Tell whether the patches hold fewer convolution windows than the whole maps do."""
     windows = sum((2 * depth + 1) ** 2 for depth in range(len(blocks)))
     return anchors.shape[1] * windows < len(blocks) * sum(level.shape[2] * level.shape[3] for level in maps)
 
@@ -45,7 +44,7 @@ def patches_pay(blocks: nn.Sequential, maps: Sequence[Tensor], anchors: Tensor) 
 def predict_at(
     blocks: Any, cls_logits: nn.Conv2d, bbox_pred: nn.Conv2d, maps: Sequence[Tensor], anchors: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Equals running the RPN head over the maps and reading [N, S] logits and [N, S, 4] deltas at `anchors`."""
+    """Compute the [N, S] logits and [N, S, 4] deltas that the RPN's head gives for `anchors`, and no others."""
     per_cell, device = cls_logits.out_channels, anchors.device
     cell, template = anchors // per_cell, anchors % per_cell
     firsts = constant((0, *accumulate(level.shape[2] * level.shape[3] for level in maps)), anchors, torch.int64)

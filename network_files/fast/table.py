@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from backbone.fast.fixed_shapes import constant
-from backbone.fast.memory import rows
+from network_files.fast.memory import rows
+from network_files.tensors import constant
 
 
 def feature_table(maps: Sequence[Tensor]) -> Tensor:

@@ -141,8 +141,10 @@ def test_the_graph_resizes_to_the_models_very_sizes(min_size, max_size):
     short = 0
     for side in range(1, 700):
         for size in ((side, side), (side, 2 * side), (3 * side, 2 * side), (side, 997)):
-            assert tuple(resized(torch.tensor(size), min_size, max_size).tolist()) == transform.resized(size, min_size)
-        short += transform.resized((side, side), min_size)[0] < min_size
+            assert tuple(resized(torch.tensor(size), min_size, max_size).tolist()) == transform.size_after_resize(
+                size, min_size
+            )
+        short += transform.size_after_resize((side, side), min_size)[0] < min_size
     assert short > 10
 
 

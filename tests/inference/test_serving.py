@@ -17,12 +17,12 @@ from PIL import Image
 from torchvision.transforms.functional import to_tensor
 from toy_data import cli, finish, start
 
-from backbone.fast.memory import recycler
 from data_utils.log import warn_once
 from draw_box_utils import draw_objs
 from faster_rcnn import Detector, UserError
 from faster_rcnn.inference import shrinking, torch_engine, video
 from faster_rcnn.presets import preset
+from network_files.fast.memory import recycler
 
 
 @pytest.fixture(scope="module")

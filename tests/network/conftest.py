@@ -1,7 +1,6 @@
 import pytest
 
-from backbone.fast import trial
-from network_files.fast import matcher
+from network_files.fast import matcher, trial
 from network_files.fast import nms as fast_nms
 
 

@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision import ops
 
-from backbone.fast.fixed_shapes import fixed_shapes
-from network_files import matching, nms
+from network_files import nms
+from network_files.det_utils import Matcher
 from network_files.fast import kernels, matcher
 from network_files.fast import nms as fast_nms
+from network_files.fast.fixed_shapes import fixed_shapes
 
 kernels.TILE, kernels.SPAN, kernels.CANDIDATES = 8, 16, 32  # so that small cases have several of each
 examples = settings(max_examples=30, deadline=None, derandomize=True, database=None)
@@ -38,7 +39,7 @@ def test_every_nms_is_torchvisions(seed, width, threshold, share, classes):
     assert torch.equal(kernels.survivors(boxes, valid, groups, threshold), expected)
     assert torch.equal(nms.survivors(boxes, valid, threshold, groups), expected)
     with fixed_shapes() as fixed:
-        assert torch.equal(nms.survivors(boxes, valid, threshold, groups), expected)
+        assert torch.equal(fast_nms.quickest_survivors(boxes, valid, threshold, groups), expected)
     assert fixed.assumptions == [True]
 
 
@@ -49,7 +50,7 @@ def test_a_long_chain_of_boxes_is_beyond_the_matrices_and_they_say_so():
     )
     assert kernels.survivors(boxes, valid, valid.long(), 0.5).tolist() == [[True, False] * 50]
     with fixed_shapes() as fixed:
-        nms.survivors(boxes, valid, 0.5)
+        fast_nms.quickest_survivors(boxes, valid, 0.5)
     assert fixed.assumptions == [False]
 
 
@@ -58,13 +59,14 @@ def test_a_long_chain_of_boxes_is_beyond_the_matrices_and_they_say_so():
 def test_the_matchers_kernel_is_the_plain_code(seed, count, candidates, shared, keep_best):
     torch.manual_seed(seed)
     targets = grid_boxes(3, count) * (torch.arange(count) < torch.tensor([[count], [count // 2], [0]]))[..., None]
-    arguments = targets, grid_boxes(candidates) if shared else grid_boxes(3, candidates), keep_best
-    torch.testing.assert_close(kernels.best_overlaps(*arguments), matching.best_overlaps(*arguments), rtol=0, atol=0)
+    boxes = grid_boxes(candidates) if shared else grid_boxes(3, candidates)
+    expected = Matcher(0.7, 0.3, keep_best).best_overlaps(targets, boxes)
+    torch.testing.assert_close(kernels.best_overlaps(targets, boxes, keep_best), expected, rtol=0, atol=0)
 
 
 def test_the_models_calls_reach_the_kernels(tried_on_the_cpu):
     boxes = grid_boxes(2, 20)
     for _ in range(4):
-        nms.survivors(boxes, torch.ones(2, 20, dtype=torch.bool), 0.5)
-        matching.Matcher(0.7, 0.3, keep_best=True)(boxes[:, :3], boxes[0])
+        fast_nms.quickest_survivors(boxes, torch.ones(2, 20, dtype=torch.bool), 0.5)
+        matcher.AcceleratedMatcher(0.7, 0.3, keep_best=True)(boxes[:, :3], boxes[0])
     assert [*fast_nms.TRIAL.verdicts.values(), *matcher.TRIAL.verdicts.values()] == [True, True]

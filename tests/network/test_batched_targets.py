@@ -7,10 +7,10 @@ from torchvision.models.detection._utils import Matcher as TheirMatcher
 from torchvision.ops import box_iou
 
 from faster_rcnn import create_model
-from network_files import matching
-from network_files.boxes import BoxCoder, PaddedBoxes, Targets
+from network_files import det_utils
+from network_files.boxes import PaddedBoxes, Targets
+from network_files.det_utils import BalancedSampler, BoxCoder
 from network_files.nms import voted
-from network_files.sampling import BalancedSampler
 
 
 @pytest.fixture
@@ -21,11 +21,11 @@ def model():
 @pytest.mark.parametrize("pairs", [1, 5000, 10**9])
 @pytest.mark.parametrize("keep_best", [True, False])
 def test_matching_in_chunks_keeps_ties_exact(pairs, keep_best, monkeypatch):
-    monkeypatch.setattr(matching, "MAX_PAIRS", pairs)
+    monkeypatch.setattr(det_utils, "MAX_PAIRS", pairs)
     candidates = (random_boxes(500, 100, 100) / 8).round() * 8  # a coarse grid makes many overlaps equal
     boxes = [(random_boxes(count, 100, 100) / 8).round() * 8 for count in (30, 2, 0)]
     padded = Targets.pad([{"boxes": some, "labels": torch.ones(len(some))} for some in boxes])
-    matches = matching.Matcher(0.7, 0.3, keep_best)(padded.boxes, candidates)
+    matches = det_utils.Matcher(0.7, 0.3, keep_best)(padded.boxes, candidates)
     for image in (0, 1):
         expected = TheirMatcher(0.7, 0.3, keep_best)(box_iou(boxes[image], candidates))
         assert torch.equal(

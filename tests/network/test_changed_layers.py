@@ -11,10 +11,9 @@ from torch.nn.utils import parametrizations, prune
 from torchvision import models
 
 from backbone import BackboneWithFPN, LastLevelMaxPool
-from backbone.fast import conv
 from backbone.stages import train_last_stages
 from faster_rcnn import create_model
-from network_files import rpn_function
+from network_files.fast import conv, stages
 
 
 class Doubling(nn.Conv2d):
@@ -104,8 +103,8 @@ def test_plain_mode_uses_no_fast_path_and_gives_the_same(monkeypatch):
         fast = model(images)
         monkeypatch.setenv("FASTER_RCNN_PLAIN", "1")
         monkeypatch.delattr(conv, "_conv2d")
-        monkeypatch.delattr(rpn_function, "predict_at")
-        monkeypatch.delattr("network_files.roi_pooling.roi_align")
+        monkeypatch.delattr(stages, "predict_at")
+        monkeypatch.delattr(stages, "roi_align")
         assert_same_detections(model(images), fast)
     assert all(loss > 0 for loss in model.train()(images, targets_for(images)).values())
 

@@ -8,9 +8,11 @@ from torch import nn
 from torchvision.ops import nms
 
 from backbone import FeaturePyramidNetwork
-from faster_rcnn import create_model
+from faster_rcnn import accelerate, create_model
 from network_files import ImageList, RegionProposalNetwork, RPNHead
 from network_files.boxes import Targets
+
+LARGE = ImageList(torch.zeros(1, 3, 1, 1), [(999, 999)])
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +65,10 @@ def test_each_level_keeps_its_own_best_and_then_the_image(per_level, lefts):
         1, 2, 4, 4
     )
     scores = torch.tensor([[[0.9, 0.8, 0.7, 0.6], [0.5, 0.4, 1, 1]]])
-    assert rpn_with(3, post_nms_top_n_per_level=per_level).suppress(boxes, scores).boxes[0, :, 0].tolist() == lefts
+    assert (
+        rpn_with(3, post_nms_top_n_per_level=per_level).filter_proposals(boxes, scores, LARGE).boxes[0, :, 0].tolist()
+        == lefts
+    )
 
 
 @pytest.mark.parametrize("per_level", [None, 12])
@@ -74,11 +79,11 @@ def test_nms_on_the_best_proposals_alone_gives_the_same_ones(seed, per_level, mo
     corners = torch.rand(4, 3, 100, 2) * torch.tensor([300.0, 12, 6, 1]).view(4, 1, 1, 1)
     boxes = torch.cat([corners, corners + 20], dim=3)
     scores = (torch.rand(4, 3, 100) * 50).round().sort(descending=True).values / 50  # with many ties
-    rpn, looked_at = rpn_with(20, post_nms_top_n_per_level=per_level), []
+    rpn, looked_at = accelerate(rpn_with(20, post_nms_top_n_per_level=per_level)), []
     monkeypatch.setattr("network_files.nms.nms", lambda own, *rest: looked_at.append(len(own)) or nms(own, *rest))
-    quick = rpn.suppress(boxes, scores)
+    quick = rpn.filter_proposals(boxes, scores, LARGE)
     assert sum(looked_at[:3]) < 60 and sum(looked_at[12:15]) == 0 < sum(looked_at[15:])
     monkeypatch.setenv("FASTER_RCNN_PLAIN", "1")
-    plain = rpn.suppress(boxes, scores)
+    plain = rpn.filter_proposals(boxes, scores, LARGE)
     assert torch.equal(quick.boxes, plain.boxes) and torch.equal(quick.valid, plain.valid)
     assert plain.valid[0].all() and not plain.valid[3].all()

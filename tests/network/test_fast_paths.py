@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision import ops
 
-from backbone.fast import products, winograd
-from backbone.fast.conv import conv_norm, relu6_
-from backbone.fast.memory import SMALL, SPARE, Recycler
-from backbone.fast.sequence import in_sequence
 from network_files import RPNHead
+from network_files.fast import products, winograd
 from network_files.fast import roi_align as fast_roi_align
+from network_files.fast.conv import conv_norm, relu6_
+from network_files.fast.layers import AcceleratedLinear
+from network_files.fast.memory import SMALL, SPARE, Recycler
 from network_files.fast.rpn_patches import predict_at
 
 
@@ -65,7 +65,7 @@ def norm_in_evaluation(channels):
     ("channels", "options", "kernel_used"),
     [
         (128, {"kernel_size": 3, "padding": 1}, "WinogradConvBackward"),
-        (400, {"kernel_size": 1}, "LinearBackward"),
+        (400, {"kernel_size": 1}, "LinearProductBackward"),
         (8, {"kernel_size": 3, "padding": 1, "stride": 2}, "DirectConvBackward"),
         (8, {"kernel_size": 1, "stride": 2}, "DirectConvBackward"),
         (8, {"kernel_size": 3, "padding": 1, "groups": 8}, "ConvolutionBackward0"),
@@ -90,8 +90,8 @@ def test_convolution_and_norm(make_norm, channels, options, kernel_used, library
 
 
 def test_linear(library):
-    x, layer = torch.randn(300, 900, requires_grad=True), nn.Linear(900, 400)
-    assert_equal_with_gradients(lambda: in_sequence(x, [layer]), lambda: layer(x), (x, *layer.parameters()))
+    x, layer = torch.randn(3, 100, 900, requires_grad=True), AcceleratedLinear(900, 400)
+    assert_equal_with_gradients(lambda: layer(x), lambda: F.linear(x, *layer.parameters()), (x, *layer.parameters()))
 
 
 def test_relu6():

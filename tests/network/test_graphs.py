@@ -12,13 +12,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from toy_data import QUICK, cli
 
-from backbone.fast.fixed_shapes import NotFixed, fixed_shapes
 from benchmarks.tape import Tape, graphs_on_the_cpu, makes_the_host_wait
 from faster_rcnn import Detector, create_model
 from faster_rcnn.inference import torch_engine
 from faster_rcnn.presets import PRESETS
-from network_files import roi_head
-from network_files.fast import cuda_graph, replay
+from network_files.fast import cuda_graph, replay, stages
+from network_files.fast.fixed_shapes import NotFixed, fixed_shapes
 
 SMALL = {"min_size": 64, "max_size": 96, "pre_nms_proposals": (60, 60), "proposals": (30, 20), "rois": 8}
 SIZES = ([(64, 96), (60, 70)], [(50, 75), (64, 90)], [(64, 88), (120, 180)])  # which all pad to 64 x 96
@@ -72,7 +71,7 @@ CHANGES = {
     "an eps": lambda m: setattr(m.backbone.body["0"][1], "eps", 9.0),
     "another activation": lambda m: m.backbone.body["0"].__setitem__(2, nn.Hardsigmoid()),
     "a hook": lambda m: m.backbone.fpn.layer_blocks[0].register_forward_hook(lambda _, x, y: -y),
-    "a method": lambda m: setattr(m.rpn, "predict", lambda maps, f=m.rpn.predict: f([-one for one in maps])),
+    "a method": lambda m: setattr(m.rpn, "anchors", lambda *given, f=m.rpn.anchors: f(*given) + 3),
 }
 
 
@@ -128,9 +127,9 @@ def test_nothing_is_recorded_unless_the_flag_asks_for_it(toy, tmp_path, replayer
 
 def test_too_many_candidates_are_done_again_eagerly(monkeypatch, replayer):
     model = small(box_detections_per_img=10, box_nms_thresh=0.01, box_score_thresh=0.0)
-    monkeypatch.setattr(roi_head, "FEW_CANDIDATES", 1)
+    monkeypatch.setattr(stages, "FEW_CANDIDATES", 1)
     found = with_graph(model, images := proven(model))
-    monkeypatch.setattr(roi_head, "FEW_CANDIDATES", 999)
+    monkeypatch.setattr(stages, "FEW_CANDIDATES", 999)
     assert_same_detections(found, eagerly(model, images))
     assert replayer.replays == 0
 
@@ -144,7 +143,7 @@ def out_of_memory(*_):
     [
         ("benchmarks.tape.Tape.replay", lambda _: None, "differs from the eager one"),
         ("benchmarks.tape.Tape.__enter__", out_of_memory, "recording it failed (CUDA out of memory)"),
-        ("network_files.roi_pooling.fast_paths_allowed", lambda: False, "makes the host wait"),
+        ("network_files.fast.stages.fast_paths_allowed", lambda: False, "makes the host wait"),
         ("network_files.fast.replay.RECORDERS", {}, "it is on cpu"),
     ],
 )
@@ -186,7 +185,7 @@ def test_resnet50s_inference_launches_at_most_550_operations(monkeypatch):
         launches.count += 7
         return valid
 
-    monkeypatch.setattr("network_files.nms.quickest_survivors", nms)
+    monkeypatch.setattr("network_files.fast.stages.quickest_survivors", nms)
     with torch.device("meta"):
         model = create_model("resnet50_fpn", 21).eval()
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -196,8 +195,10 @@ def test_resnet50s_inference_launches_at_most_550_operations(monkeypatch):
         torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would look for a GPU
         image = torch.empty(3, 480, 640, device="cuda")
         try:
-            with fixed_shapes(), launches:
-                [found] = model([image])
+            with fixed_shapes():
+                model([image])  # which leaves the anchors cached
+                with launches:
+                    [found] = model([image])
         finally:
             torch.set_autocast_enabled("cuda", False)
     assert found["boxes"].shape == (100, 4) and not launches.waits

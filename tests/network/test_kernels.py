@@ -7,7 +7,7 @@ import pytest
 import torch
 from toy_data import ROOT, finish, start
 
-from backbone.fast import trial
+from network_files.fast import trial
 
 
 def test_the_kernels_equal_the_plain_code_in_the_interpreter():

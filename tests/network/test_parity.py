@@ -13,7 +13,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from faster_rcnn import create_model
 from network_files import FasterRCNN, FastRCNNPredictor
-from network_files.sampling import BalancedSampler, Sample
+from network_files.det_utils import BalancedSampler, Sample
 
 MODELS = ["mobilenet_v2", "mobilenet_v2_fpn", "resnet50_fpn", "resnet50_fpn_v2"]
 MODELS += ["mobilenet_v3_large_fpn", "mobilenet_v3_large_320_fpn"]

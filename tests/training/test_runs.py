@@ -13,9 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy_data import QUICK, assert_same_weights, cli, load, read_results, run_script, write_toy_data
 
 import faster_rcnn
-from backbone.fast import trial
 from faster_rcnn.commands import train as train_command
 from network_files import FasterRCNNBase
+from network_files.fast import trial
 from train_utils import evaluation, time_limit
 from train_utils.step import Trainer
 

@@ -9,12 +9,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from two_process_update import RECIPE, batches_of, model_with_fixed_samples, sample_images, trainer_of
 
-from backbone.fast import conv
 from faster_rcnn import create_model
 from faster_rcnn.training.run import compile_model, prepare_model
-from network_files import rpn_function
+from network_files.fast import conv, layers, roi_align
 from network_files.fast import nms as fast_nms
-from network_files.fast import roi_align
 from train_utils.distributed import Group
 from train_utils.ema import EMA
 
@@ -55,9 +53,9 @@ class Copies(TorchFunctionMode):
 
 @pytest.mark.parametrize("count", [1, 6])
 def test_a_step_makes_the_host_wait_three_times_whatever_the_batch(count, monkeypatch):
-    for module in (conv, roi_align, fast_nms):  # take the GPU's code path
+    for module in (conv, layers, roi_align, fast_nms):  # take the GPU's code path
         monkeypatch.setattr(module, "on_cpu_in_float32", lambda _: False)
-    waits, nms = Waits(), rpn_function.survivors
+    waits, nms = Waits(), fast_nms.survivors
 
     def nms_aside(*arguments):
         waits.paused = True
@@ -65,7 +63,7 @@ def test_a_step_makes_the_host_wait_three_times_whatever_the_batch(count, monkey
         waits.paused = False
         return kept
 
-    monkeypatch.setattr(rpn_function, "survivors", nms_aside)
+    monkeypatch.setattr(fast_nms, "survivors", nms_aside)
     trainer = trainer_of(create_model("mobilenet_v2_fpn", 3, min_size=96), CPU)
     batches = batches_of(*sample_images(count), [range(count)])
     with waits, Copies(waits):

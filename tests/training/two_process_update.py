@@ -6,7 +6,7 @@ import torch
 
 from faster_rcnn import create_model
 from faster_rcnn.training.run import make_optimizer
-from network_files.sampling import Sample
+from network_files.det_utils import Sample
 from train_utils.batches import MicroBatch
 from train_utils.distributed import join
 from train_utils.loader import Batch

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from backbone.fast.memory import empty_map, rows
-from backbone.fast.products import grouped_outer_products, grouped_product
+from network_files.fast.memory import empty_map, rows
+from network_files.fast.products import grouped_outer_products, grouped_product
 
 POINTS = (0, 1, -1, 0.5, -2)  # and infinity; these round less than the usual 0, ±1, ±2
 AT_ONE = 7  # the product at the point (1, 1) is added to all 16 outputs alike, as a bias is

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from backbone.fast.memory import empty_map, rows
+from network_files.fast.memory import empty_map, rows
 
 
 class LiveBatchNorm(torch.autograd.Function):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
-from backbone.fast.memory import empty_map
+from network_files.fast.memory import empty_map
 
 ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 FRESH = 2**22  # values; oneDNN allocates its own output, and larger ones than this come as fresh pages

@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from backbone.fast.fixed_shapes import shapes_are_fixed
-from backbone.fast.guard import is_wanted
+from network_files.fast.fixed_shapes import shapes_are_fixed
+from network_files.fast.guard import is_wanted
 
 T = TypeVar("T")
 PLAIN_CALLS = 2  # come first, so that a single photo does not wait for a compiler

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from backbone.fast.memory import empty_map, rows
-from backbone.fast.products import sum_of_outer_products
+from network_files.fast.memory import empty_map, rows
+from network_files.fast.products import sum_of_outer_products
 
 
 class DirectConv(torch.autograd.Function):

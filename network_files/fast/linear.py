@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from backbone.fast.memory import rows
-from backbone.fast.products import product, sum_of_outer_products
+from network_files.fast.memory import rows
+from network_files.fast.products import product, sum_of_outer_products
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -15,7 +15,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return table.view(x.shape[0], *x.shape[2:], -1).movedim(-1, 1).detach()  # a view could not be changed in place
 
 
-class Linear(torch.autograd.Function):
+class LinearProduct(torch.autograd.Function):
     """Equals `F.linear(x, weight, bias)` for a matrix, and `F.conv2d(x, weight, bias)` for a map and a 1x1 kernel."""
 
     @staticmethod

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from backbone.fast.guard import fast_paths_allowed, is_unchanged
+from network_files.fast.guard import fast_paths_allowed, is_unchanged
 
 _ready: ContextVar[dict[nn.Module, tuple[Tensor, Tensor]] | None] = ContextVar("scales_and_shifts", default=None)
 

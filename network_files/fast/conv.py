@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.fast.batch_norm import LiveBatchNorm
-from backbone.fast.direct import DirectConv
-from backbone.fast.folding import folded, has_fixed_statistics
-from backbone.fast.guard import on_cpu_in_float32
-from backbone.fast.linear import Linear
-from backbone.fast.memory import empty_map
-from backbone.fast.winograd import WinogradConv
+from network_files.fast.batch_norm import LiveBatchNorm
+from network_files.fast.direct import DirectConv
+from network_files.fast.folding import folded, has_fixed_statistics
+from network_files.fast.guard import on_cpu_in_float32
+from network_files.fast.linear import LinearProduct
+from network_files.fast.memory import empty_map
+from network_files.fast.winograd import WinogradConv
 
 # Below these sizes, transforming the tiles and the kernel costs more than Winograd saves.
 WINOGRAD_MIN_CHANNELS = 128
@@ -45,10 +45,10 @@ def _is_ordinary_batch_norm(norm: nn.Module | None) -> TypeGuard[nn.BatchNorm2d]
 
 
 def _conv2d(x: Tensor, conv: nn.Conv2d, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if on_cpu_in_float32(x) and x.numel() and conv.groups == 1 and conv.dilation == (1, 1):
+    if on_cpu_in_float32(x) and x.ndim == 4 and x.numel() and conv.groups == 1 and conv.dilation == (1, 1):
         geometry, channels = (conv.kernel_size, conv.stride, conv.padding), x.shape[1]
         if geometry == ((1, 1), (1, 1), (0, 0)):
-            return Linear.apply(x, weight, bias)
+            return LinearProduct.apply(x, weight, bias)
         large = channels >= WINOGRAD_MIN_CHANNELS and x.numel() / channels >= WINOGRAD_MIN_PIXELS_A_CHANNEL * channels
         if geometry == ((3, 3), (1, 1), (1, 1)) and large:
             return WinogradConv.apply(x, weight, bias)
