@@ -1,5 +1,5 @@
 """The classic name for drawing boxes on a picture."""
 
-from data_utils.pictures.drawing import draw_objs
+from data_utils.images.drawing import draw_objs
 
 __all__ = ["draw_objs"]

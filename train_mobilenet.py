@@ -1,9 +1,13 @@
 """Train the classic MobileNetV2 detector from ImageNet weights: python train_mobilenet.py --data-path VOCdevkit
 
-Edit any part: the checkpoint records it. Flags come first, and `--help` lists them.
+Edit any part: the checkpoint records it. Flags beat what is written here, and `--help` lists them.
+`train` sets up the run, train_utils/loop.py is its loop, and train_utils/step.py makes each update.
 """
 
+from pathlib import Path
+
 from backbone import MobileNetV2
+from data_utils.classes import edited_class_file
 from faster_rcnn.cli import errors_as_messages, parse_flags
 from faster_rcnn.settings import TrainSettings
 from faster_rcnn.training.parts import Parts
@@ -14,7 +18,7 @@ from transforms import Compose, RandomHorizontalFlip
 
 
 def create_model(num_classes: int) -> FasterRCNN:
-    """`num_classes` counts the background. FasterRCNN takes all of torchvision's arguments."""
+    """Build the model. `num_classes` counts the background, and FasterRCNN takes all of torchvision's arguments."""
     backbone = MobileNetV2().features  # one feature map of 1280 channels, of stride 32
     anchors = AnchorsGenerator(sizes=((32, 64, 128, 256, 512),), aspect_ratios=(0.5, 1.0, 2.0))
     pooler = RoIPooler(featmap_names=["0"], output_size=7, sampling_ratio=2)
@@ -44,4 +48,5 @@ RECIPE = Recipe(
 
 if __name__ == "__main__":
     with errors_as_messages():
-        train(parse_flags(TrainSettings), Parts(create_model, INIT, RECIPE, TRANSFORMS))
+        classes = edited_class_file(Path(__file__).parent)  # pascal_voc_classes.json once edited, else the data's own
+        train(parse_flags(TrainSettings), Parts(create_model, INIT, RECIPE, TRANSFORMS, classes=classes))

@@ -17,7 +17,7 @@ DISTANCE_SCALE = 4  # neighbouring tokens are much alike
 
 
 class DinoV2Body(nn.Module):
-    """The pretrained part: [N, 3, H, W] -> the MobileNet's map of stride 8, and the ViT's at stride 16."""
+    """Holds the pretrained parts. It returns the MobileNet's map of stride 8, and the ViT's at stride 16."""
 
     stage_ends = ("vit.patch_embed", "vit.blocks.2", "vit.blocks.5", "vit.blocks.8", "vit.blocks.11")
 
@@ -27,13 +27,13 @@ class DinoV2Body(nn.Module):
         self.vit = VisionTransformer(vit_stride)
 
     def forward(self, x: Tensor, cached: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """`cached` takes the place of the ViT's map."""
+        """Compute the two maps. If `cached` is given, it takes the place of the ViT's."""
         size = [(side + 15) // 16 for side in x.shape[2:]]
         return self.mobilenet(x), F.interpolate(self.vit(x), size, mode="bilinear") if cached is None else cached
 
 
 class DinoV2WithFPN(nn.Module):
-    """Maps of stride 8, 16, 32 and 64, with no weights loaded. A ViT patch covers `vit_stride` input pixels."""
+    """Returns maps of stride 8, 16, 32 and 64, and loads no weights. A ViT patch covers `vit_stride` input pixels."""
 
     def __init__(self, out_channels: int = 64, vit_stride: int = 16, norm_layer: NormLayer = FrozenBatchNorm2d) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class DinoV2WithFPN(nn.Module):
 
 
 def neighbour_distances(tokens: Tensor, blocks: int) -> Tensor:
-    """[N, blocks * C, H, W] -> [N, 4 * blocks, H, W]: the cosine distance to the token left, right, above and below.
+    """Compute each token's cosine distance to its four neighbours: [N, blocks * C, H, W] -> [N, 4 * blocks, H, W].
 
     It is large at the outline of an object of any class, which convolutions would need many labels to learn.
     """

@@ -23,7 +23,7 @@ class LastLevelMaxPool(nn.Module):
 
 
 class FeaturePyramidNetwork(nn.Module):
-    """Named feature maps C_l from fine to coarse -> as many P_l of `out_channels`, and those that `extra_blocks` adds.
+    """Turns named feature maps C_l, from fine to coarse, into levels P_l of `out_channels`; `extra_blocks` adds more.
 
     M_l = conv1x1(C_l) + upsample(M_l+1) joins the lateral and the top-down path, and P_l = conv3x3(M_l).
     """

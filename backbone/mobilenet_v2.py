@@ -15,7 +15,7 @@ STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3,
 
 
 class InvertedResidual(nn.Module):
-    """Widen with a 1x1 conv, filter each channel by itself, narrow again, and add the input if its shape fits."""
+    """Widens with a 1x1 conv, filters each channel by itself, narrows again, and adds the input if its shape fits."""
 
     def __init__(self, in_channels: int, out_channels: int, stride: int, expansion: int, norm_layer: NormLayer) -> None:
         super().__init__()
@@ -31,14 +31,14 @@ class InvertedResidual(nn.Module):
 
 
 class Features(nn.Sequential):
-    """[N, 3, H, W] -> [N, 1280, H / 32, W / 32]."""
+    """Maps [N, 3, H, W] images to [N, 1280, H / 32, W / 32] features."""
 
     out_channels = 1280
     stage_ends = ("1", "3", "6", "13", "18")  # the last layers of stride 2, 4, 8, 16 and 32
 
 
 class MobileNetV2(nn.Module):
-    """Its attribute `features` is the backbone: [N, 3, H, W] -> [N, 1280, H / 32, W / 32].
+    """Holds the backbone as its attribute `features`, which maps [N, 3, H, W] to [N, 1280, H / 32, W / 32].
 
     Args:
         weights_path: torchvision's ImageNet file. Nothing is downloaded; without it the weights are random.
@@ -65,6 +65,6 @@ class MobileNetV2(nn.Module):
 
 
 def mobilenet_v2_fpn_backbone(out_channels: int = 64, norm_layer: NormLayer = FrozenBatchNorm2d) -> BackboneWithFPN:
-    """Maps of stride 8, 16, 32 and 64, with no weights loaded."""
+    """Build MobileNetV2 with an FPN, with no weights loaded. It returns maps of stride 8, 16, 32 and 64."""
     features = MobileNetV2(norm_layer=norm_layer).features
     return BackboneWithFPN(features, {"6": "0", "13": "1", "18": "2"}, [32, 96, 1280], out_channels)

@@ -30,7 +30,9 @@ STAGES = (
 
 
 class SqueezedResidual(nn.Module):
-    """MobileNetV2's inverted residual. Some also weigh their channels by the whole map (squeeze-and-excitation)."""
+    """Extends MobileNetV2's inverted residual: some also weigh their channels by the whole map (squeeze-and-
+    excitation).
+    """
 
     def __init__(self, in_channels: int, shape: Shape, activation: type[nn.Module], norm_layer: NormLayer) -> None:
         super().__init__()
@@ -49,7 +51,7 @@ class SqueezedResidual(nn.Module):
 
 
 class MobileNetV3Features(nn.Sequential):
-    """[N, 3, H, W] -> [N, 960, H / 32, W / 32]."""
+    """Maps [N, 3, H, W] images to [N, 960, H / 32, W / 32] features."""
 
     stage_ends = ("1", "3", "6", "12", "15", "16")
 
@@ -65,7 +67,7 @@ class MobileNetV3Features(nn.Sequential):
 
 
 def mobilenet_v3_fpn_backbone(norm_layer: NormLayer = FrozenBatchNorm2d, trainable_layers: int = 3) -> BackboneWithFPN:
-    """As in torchvision's detectors: two maps of stride 32 and one of 64, with no weights loaded."""
+    """Build MobileNetV3 with torchvision's FPN, with no weights loaded: two maps of stride 32 and one of 64."""
     features = MobileNetV3Features(norm_layer)
     train_last_stages(features, trainable_layers)
     return BackboneWithFPN(features, {"13": "0", "16": "1"}, [160, 960], 256)

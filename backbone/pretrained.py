@@ -36,14 +36,14 @@ class DamagedDownload(Exception):
 
 
 def placed_file(name: str) -> Path | None:
-    """`backbone/<name>` under the working directory, or beside this package's code."""
+    """Find `backbone/<name>` under the working directory, or beside this package's code."""
     return next(
         (path for folder in (Path("backbone"), Path(__file__).parent) if (path := folder / name).is_file()), None
     )
 
 
 def hub_file(repository: str) -> str:
-    """The path of a Hugging Face model's weights. Once they are downloaded, no network is needed."""
+    """Return the path of a Hugging Face model's weights. Once they are downloaded, no network is needed."""
     path = try_to_load_from_cache(repository, HUB_FILE)
     if not isinstance(path, str):
         try:
@@ -74,13 +74,13 @@ def _means_offline(error: BaseException) -> bool:
 
 
 def from_hub(repository: str) -> dict[str, Tensor]:
-    """A network from Hugging Face, under the key names of our backbones."""
+    """Load a network's weights from Hugging Face, under the key names of our backbones."""
     our_key = {MOBILENET_V2: _mobilenet_v2_key, MOBILENET_V3: _mobilenet_v3_key}.get(repository, str)
     return {our_key(key): value for key, value in load_file(hub_file(repository)).items()}
 
 
 def from_url(url: str) -> dict[str, Tensor]:
-    """One of torchvision's published files, kept in torch's own cache and checked against the hash in its name."""
+    """Load one of torchvision's published files, through torch's own cache and checked against the hash in its name."""
     path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,7 +95,7 @@ def from_url(url: str) -> dict[str, Tensor]:
 
 
 def _mobilenet_v2_key(key: str) -> str:
-    """timm's name for a MobileNetV2 tensor -> ours, which is torchvision's."""
+    """Translate timm's name for a MobileNetV2 tensor into ours, which is torchvision's."""
     layer, _, tensor = key.rpartition(".")
     if not (match := re.fullmatch(r"blocks\.(\d+)\.(\d+)\.(\w+)", layer)):
         ends = {
@@ -115,7 +115,10 @@ def _mobilenet_v2_key(key: str) -> str:
 
 
 def _mobilenet_v3_key(key: str) -> str:
-    """The same for MobileNetV3. timm's first stage is our first block, and its last stage our last convolution."""
+    """Translate timm's name for a MobileNetV3 tensor.
+
+    Its first stage is our first block, and its last our last conv.
+    """
     layer, _, tensor = key.rpartition(".")
     if not (match := re.fullmatch(r"blocks\.([0-5])\.(\d+)\.(.+)", layer)):
         ends = {"conv_stem": "0.0", "bn1": "0.1", "blocks.6.0.conv": "16.0", "blocks.6.0.bn1": "16.1"}

@@ -27,7 +27,7 @@ class LayerOutputs(nn.ModuleDict):
 
 
 def body_of(detector: nn.Module) -> nn.Module:
-    """The part of a detector that ImageNet weights cover: its backbone without the pyramid."""
+    """Return the part of a detector that ImageNet weights cover: its backbone without the pyramid."""
     backbone = getattr(detector, "backbone", nn.Identity())
     return getattr(backbone, "body", backbone)
 

@@ -14,7 +14,7 @@ PRETRAINED_GRID = 37  # patches along a side of the position embedding
 
 
 class Attention(nn.Module):
-    """softmax(q kᵀ / √d) v, for each head."""
+    """Computes softmax(q kᵀ / √d) v for each head."""
 
     def __init__(self, channels: int, heads: int) -> None:
         super().__init__()
@@ -42,7 +42,10 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """[N, T, C] -> [N, T, C]. Each of its two residual branches ends in a learned scale per channel (LayerScale)."""
+    """Transforms [N, T, C] tokens.
+
+    Each of its two residual branches ends in a learned scale per channel (LayerScale).
+    """
 
     def __init__(self, channels: int, heads: int) -> None:
         super().__init__()
@@ -59,7 +62,7 @@ class Block(nn.Module):
 
 
 class VisionTransformer(nn.Module):
-    """[N, 3, H, W] -> [N, out_channels, H / stride, W / stride], rounded up. The defaults are ViT-S/14.
+    """Maps [N, 3, H, W] to [N, out_channels, H / stride, W / stride], rounded up. The defaults are ViT-S/14.
 
     The image is resized so that a patch covers `stride` of its pixels. The feature map holds the normalised patch
     tokens after each of the blocks in `outputs`, side by side. DINOv2's last, learned scale is left out: it makes a
@@ -91,5 +94,5 @@ class VisionTransformer(nn.Module):
         return torch.cat(kept, dim=2).reshape(x.shape[0], *grid, -1).permute(0, 3, 1, 2)
 
     def grid(self, size: Sequence[int]) -> list[int]:
-        """An input's height and width -> the rows and columns of its patches."""
+        """Count the rows and columns of patches for an input's height and width."""
         return [(side + self.stride - 1) // self.stride for side in size]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 
 class _ScalarType:
-    """In place of a pickled numpy dtype, so that no unpickling code of numpy's runs."""
+    """Stands in for a pickled numpy dtype, so that no unpickling code of numpy's runs."""
 
     def __init__(self, code: str, *_: object) -> None:
         self.code = code
@@ -31,7 +31,7 @@ _HARMLESS += [(_scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", 
 
 
 def read_weights(path: Path) -> dict[str, Any]:
-    """What `torch.save` wrote, provided that it is tensors and plain values: the file cannot run code."""
+    """Read what `torch.save` wrote, provided that it is tensors and plain values: the file cannot run code."""
     with path.open("rb") as file, torch.serialization.safe_globals(_HARMLESS):
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
@@ -59,7 +59,7 @@ def load_part(module: nn.Module, state: Mapping[str, Tensor]) -> None:
 
 
 def with_current_keys(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """torchvision's published weights spell the keys of the pyramid and of the RPN's head as it did in 2019."""
+    """Update the keys of the pyramid and of the RPN's head, which torchvision's published weights spell as in 2019."""
     return {_current(key): value for key, value in state.items()}
 
 

@@ -22,13 +22,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from data_utils.classes import VOC_CLASSES
 from data_utils.dataset import load_for_training
-from data_utils.disk.scan import SETTLED_SECONDS
 from data_utils.image_set import ImageSet
+from data_utils.io.scan import SETTLED_SECONDS
 from data_utils.settings import DataSettings
 
 
 def write_data(folder: Path, images: int) -> None:
-    """VOC data with 1 to 4 boxes an image (VOC 2012 has 2.4), half in train and half in val."""
+    """Write VOC data with 1 to 4 boxes an image (VOC 2012 has 2.4), half in train and half in val."""
     chance = random.Random(0)
     for name in ("JPEGImages", "Annotations", "ImageSets/Main"):
         (folder / name).mkdir(parents=True)
@@ -50,13 +50,13 @@ def write_data(folder: Path, images: int) -> None:
 
 
 def private_mb() -> float:
-    """Memory that this process shares with no other."""
+    """Measure the memory that this process shares with no other."""
     lines = Path("/proc/self/smaps").read_text().splitlines()
     return sum(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty")) / 1024
 
 
 def worker_growth(splits: list[ImageSet]) -> float:
-    """How many MB a forked process, such as a loader worker, gains by reading every sample once."""
+    """Measure how many MB a forked process, such as a loader worker, gains by reading every sample once."""
     receiver, sender = os.pipe()
     if (child := os.fork()) == 0:
         before = private_mb()

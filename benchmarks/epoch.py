@@ -17,9 +17,9 @@ from benchmarks.reference import torchvision_model
 from faster_rcnn.model_settings import Norm
 from faster_rcnn.models import build_model
 from faster_rcnn.presets import preset
-from faster_rcnn.weights import fetch, load_into
+from faster_rcnn.weights.initial import fetch, load_into
+from my_dataset import VOCDataSet
 from train_utils import GroupedBatchSampler, create_aspect_ratio_groups
-from train_utils.dataset import VOCDataSet
 from train_utils.devices import default_workers
 from train_utils.precision import autocast
 from train_utils.transforms import Compose, RandomHorizontalFlip, ToTensor

@@ -38,14 +38,14 @@ from benchmarks import speed
 from benchmarks.epoch import Epoch, our_epoch, plain_epoch
 from benchmarks.tape import graphs_on_the_cpu
 from data_utils.formats.writers import write_dataset
-from data_utils.pictures.images import load_annotated
+from data_utils.images.decoding import load_annotated
 from data_utils.synthetic import write_demo_data
 from faster_rcnn.presets import PRESETS, preset
 from faster_rcnn.settings import TrainSettings
 from faster_rcnn.training.recipes import complete_recipe
+from my_dataset import VOCDataSet
 from network_files.fast.replay import REPEATS, replayer
 from train_utils.batches import BatchPlan
-from train_utils.dataset import VOCDataSet
 from train_utils.loader import Loader, Source
 from train_utils.recipe import Recipe
 from train_utils.transforms import augmentation

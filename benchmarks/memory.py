@@ -14,7 +14,7 @@ from faster_rcnn import create_model
 
 
 def megabytes(field: str) -> float:
-    """VmRSS is this process's memory now, and VmHWM its peak. (getrusage would include the parent's peak.)"""
+    """Read this process's memory: VmRSS is its size now, and VmHWM its peak. (getrusage would include the parent's.)"""
     return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 

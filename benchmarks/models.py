@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import faster_rcnn
 from faster_rcnn.models import build_model
 from faster_rcnn.presets import PRESETS, find_preset, preset
-from faster_rcnn.weights import fetch, load_into
+from faster_rcnn.weights.initial import fetch, load_into
 
 
 def size_and_speed(name: str) -> str:

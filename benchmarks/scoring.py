@@ -19,15 +19,17 @@ from pycocotools.cocoeval import COCOeval
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from data_utils.records import AnnotatedImage, Detections
-from train_utils.scoring import score
-from train_utils.scoring.tables import to_xywh
+from train_utils.metrics import score
+from train_utils.metrics.tables import to_xywh
 
 DETECTIONS = 100
 LIMIT = 1.5
 
 
 def simulate(rng: np.random.Generator, image_id: int, classes: int, objects: int) -> tuple[AnnotatedImage, Detections]:
-    """Half of the detections lie near an object, the closer the more confident; the others are anywhere."""
+    """Simulate an image. Half of the detections lie near an object, the closer the more confident; the others are
+    anywhere.
+    """
 
     def random_boxes(count: int) -> np.ndarray:
         corners = rng.uniform(0, 400, (count, 2))
@@ -48,7 +50,7 @@ def simulate(rng: np.random.Generator, image_id: int, classes: int, objects: int
 
 
 def time_pycocotools(images: list[AnnotatedImage], found: list[Detections], classes: int) -> tuple[float, np.ndarray]:
-    """Only evaluate, accumulate and summarize are timed: building its input is not held against it."""
+    """Time pycocotools' evaluate, accumulate and summarize. Building its input is not held against it."""
     objects = [
         {"image_id": one.id, "category_id": label, "bbox": box, "area": box[2] * box[3], "iscrowd": crowd}
         for one in images

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import av
 
-from data_utils.pictures.images import find_images, load_image
+from data_utils.images.decoding import find_images, load_image
 from faster_rcnn import Detector
 from faster_rcnn.cli import main as command
 
@@ -29,7 +29,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def fresh(*words: object, status: int = 0) -> tuple[float, float]:
-    """Seconds and peak GB of a new Python process."""
+    """Measure the seconds and peak GB of a new Python process."""
     began = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, ended, usage = os.wait4(process.pid, 0)

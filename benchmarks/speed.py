@@ -30,17 +30,17 @@ from benchmarks.epoch import Epoch, our_epoch, plain_epoch
 from benchmarks.memory import megabytes
 from benchmarks.reference import torchvision_model
 from data_utils.dataset import load_dataset
-from data_utils.pictures.images import load_image
+from data_utils.images.decoding import load_image
 from data_utils.settings import DataSettings
 from data_utils.synthetic import write_demo_data
-from faster_rcnn.exporting.checked import agree
+from faster_rcnn.exporting.export import agree
 from faster_rcnn.exporting.formats import to_onnx
 from faster_rcnn.exporting.int8 import quantised
 from faster_rcnn.inference.onnx_engine import session
 from faster_rcnn.model_settings import Norm
 from faster_rcnn.models import build_model
 from faster_rcnn.presets import preset
-from faster_rcnn.weights import fetch, load_into
+from faster_rcnn.weights.initial import fetch, load_into
 from network_files import FasterRCNNBase
 from network_files.fast.sequence import BATCH_NORMS
 from train_utils.batches import MicroBatch
@@ -88,7 +88,7 @@ def build(name: str, contender: str, device: torch.device, pretrained: bool = Tr
 
 @torch.no_grad()
 def fit_statistics(backbone: Any) -> None:
-    """Without them, random layers overflow in float16."""
+    """Fit the batch norms' statistics, without which random layers overflow in float16."""
 
     def fit(norm: Any, inputs: Any) -> None:
         norm.running_mean.copy_(inputs[0].mean((0, 2, 3)))
@@ -112,9 +112,9 @@ def work(model: Any, task: str, arguments: argparse.Namespace, half: bool) -> Wo
     batch = Batch(MicroBatch(0, list(range(len(images))), 1), images, targets)
 
     def train() -> Any:
-        """Ours as `train` does it, and torchvision's as its reference script does."""
+        """Make one step: ours as `train` does it, and torchvision's as its reference script does."""
         if is_ours:
-            return trainer.step([batch], {})
+            return trainer.step([batch])
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.float16, enabled=half):
             loss = torch.stack([*model(images, targets).values()]).sum()
@@ -131,7 +131,7 @@ def work(model: Any, task: str, arguments: argparse.Namespace, half: bool) -> Wo
 
 
 def medians(works: Mapping[str, Work], arguments: argparse.Namespace) -> dict[str, float]:
-    """In turn, so that timing noise falls on all alike. The first round only warms up."""
+    """Time the works in turn, so that timing noise falls on all alike. The first round only warms up."""
     times: dict[str, list[float]] = {name: [] for name in works}
     rounds, end = 0, float("inf")
     while rounds <= arguments.rounds or time.perf_counter() < end:
@@ -146,7 +146,10 @@ def medians(works: Mapping[str, Work], arguments: argparse.Namespace) -> dict[st
 
 
 def peak_memory(name: str, contender: str, task: str, arguments: argparse.Namespace) -> float:
-    """In GB, with the model. On the CPU it is a whole process's, so a fresh one does the work."""
+    """Measure the peak memory in GB, with the model.
+
+    On the CPU it is a whole process's, so a fresh one does the work.
+    """
     if arguments.device.type == "cpu":
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             return fresh.submit(few_rounds, name, contender, task, arguments).result()
@@ -171,7 +174,7 @@ def forget_peak(on_gpu: bool) -> None:
 
 
 def backward_flops(gradient: torch.Size, _x: torch.Size, weight: torch.Size, *options: Any, **_: Any) -> int:
-    """Of a convolution. torch's own formula counts a depthwise one as if it were dense."""
+    """Count a convolution's backward operations. torch's own formula counts a depthwise one as if it were dense."""
     for_x, for_weight, _for_bias = options[-1]
     return 2 * gradient.numel() * weight[1:].numel() * (for_x + for_weight)
 

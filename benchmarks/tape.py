@@ -31,7 +31,7 @@ def makes_the_host_wait(operation: Any, arguments: Any) -> bool:
 
 
 class Tape(TorchDispatchMode):
-    """In place of a `CudaGraph`."""
+    """Stands in for a `CudaGraph` on the CPU."""
 
     def __init__(self, work: Callable[[], object], _device: torch.device) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class Tape(TorchDispatchMode):
 
 
 class _NoReading(TorchFunctionMode):
-    """These reach no operator on the CPU."""
+    """Refuses the calls that read a tensor but reach no operator on the CPU."""
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy, Tensor.cpu):

@@ -15,11 +15,11 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from data_utils.dataset import load_dataset
-from data_utils.pictures.images import load_image
+from data_utils.images.decoding import load_image
 from data_utils.records import Detections
 from data_utils.settings import DataSettings
 from faster_rcnn import Detector
-from train_utils.scoring import detection_cap, score
+from train_utils.metrics import detection_cap, score
 
 
 def main() -> None:

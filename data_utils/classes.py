@@ -7,19 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from data_utils.disk.files import MAX_CONFIG_BYTES, read_json, read_lines
 from data_utils.errors import BadFile
+from data_utils.io.files import MAX_CONFIG_BYTES, read_json, read_lines
 
 VOC_CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable"),
     *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 )
 
+CLASS_FILE = "pascal_voc_classes.json"
+
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1b\u200b\ufeff\ud800-\udfff]")
 
 
 def clean_name(name: str) -> str:
-    """A class name without stray white space or invisible characters, and with one encoding for accented letters."""
+    """Strip a class name of stray white space and invisible characters, and give accented letters one encoding."""
     return unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", name).split()))
 
 
@@ -28,14 +30,22 @@ def is_background(name: str) -> bool:
 
 
 def class_names(classes: str | os.PathLike[str] | Sequence[str] | None) -> tuple[str, ...] | None:
-    """--classes, which is a file of names or the names themselves."""
+    """Read the value of --classes, which is a file of names or the names themselves."""
     if isinstance(classes, str | os.PathLike):
         return read_classes(Path(classes))
     return None if classes is None else tuple(classes)
 
 
+def edited_class_file(scripts: Path) -> Path | None:
+    """Find pascal_voc_classes.json in the working directory or else in `scripts`, unless it holds VOC's twenty."""
+    for path in (Path(CLASS_FILE), scripts / CLASS_FILE):
+        if path.is_file():
+            return None if read_classes(path) == VOC_CLASSES else path
+    return None
+
+
 def read_classes(path: Path | str) -> tuple[str, ...]:
-    """The names in label order, without a background that comes first."""
+    """Read a file's class names in label order, without a background that comes first."""
     names = list(read_class_ids(Path(path)).values())
     if names and is_background(names[0]):
         del names[0]
@@ -47,7 +57,7 @@ def read_classes(path: Path | str) -> tuple[str, ...]:
 
 
 def read_class_ids(path: Path) -> dict[int, str]:
-    """The names by id, from JSON ({"name": id}, {"id": name} or a list) or from text with a name on each line."""
+    """Read the names by id, from JSON ({"name": id}, {"id": name} or a list) or from text with a name on each line."""
     if path.suffix.lower() in (".txt", ".names", ".labels"):
         return {id: name for id, line in enumerate(read_lines(path, MAX_CONFIG_BYTES)) if (name := clean_name(line))}
     # Objects arrive as tuples of pairs, so that a name written twice is not silently dropped.
@@ -75,14 +85,17 @@ def _by_id(path: Path, pairs: Sequence[tuple[str, object]]) -> dict[int, object]
 
 
 def match_names(names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
-    """The label of each name that is in `classes`. Case counts only where the list itself tells classes apart by it."""
+    """Find the label of each name that is in `classes`.
+
+    Case counts only where the list itself tells classes apart by it.
+    """
     exact = {clean_name(name): label for label, name in enumerate(classes, 1)}
     loose = {group[0].casefold(): exact[group[0]] for group in by_spelling(exact) if len(group) == 1}
     return {name: label for name in names if (label := exact.get(name) or loose.get(name.casefold()))}
 
 
 def by_spelling(names: Iterable[str]) -> list[list[str]]:
-    """Names grouped with those that differ from them only in case."""
+    """Group the names that differ from each other only in case."""
     groups = defaultdict(list)
     for name in names:
         groups[name.casefold()].append(name)

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from data_utils.discovery.listing import ListedImage
+from data_utils.discovery.paths import split_named
+from data_utils.discovery.split_lists import NO_SPLITS
 from data_utils.errors import UserError
-from data_utils.finding.listing import Sample
-from data_utils.finding.paths import split_named
-from data_utils.finding.split_lists import NO_SPLITS
 from data_utils.image_set import ImageSet
 from data_utils.problems import Kind, Problem, count, listed, some
 from data_utils.provenance import SIDES, DataRecord
@@ -21,7 +21,7 @@ from data_utils.splitting import divide, leaks, namesakes
 
 VAL_RATE = 0.2
 
-Sides = dict[str, list[Sample]]
+Sides = dict[str, list[ListedImage]]
 
 
 class OtherData(UserError):
@@ -61,7 +61,7 @@ def load_dataset(
 def load_for_training(
     settings: DataSettings | Reader, seed: int, earlier: DataRecord | None = None
 ) -> tuple[Dataset, dict[str, list[str]] | None]:
-    """The splits "train" and "val", and their images' names if the split was made here and so must be recorded.
+    """Load the splits "train" and "val". Also returns their images' names if the split was made here, to record it.
 
     Data without a validation split is split by `seed`; images that an `earlier` run had keep their side.
     """
@@ -90,7 +90,7 @@ def load_for_training(
 
 
 def load_to_resume(settings: DataSettings, classes: Sequence[str], record: DataRecord) -> Dataset:
-    """The run's images, in its order. With --skip-bad-files, it goes on without those that are gone."""
+    """Load the run's images, in its order. With --skip-bad-files, it goes on without those that are gone."""
     reader = Reader(replace(settings, classes=None), classes, settings.classes)
     sides = _recall(reader, record, SIDES) if record.split else _sides_of_run(reader, record)
     if "val" not in sides:
@@ -111,7 +111,7 @@ def load_to_resume(settings: DataSettings, classes: Sequence[str], record: DataR
 
 
 def load_for_scoring(reader: Reader, split: str, record: DataRecord | None, same_place: bool) -> Dataset:
-    """One split. That which a run made for itself applies to the images that it was made from, and to no others."""
+    """Load one split. A split that a run made for itself applies only to the images that it was made from."""
     names = (record.split or {}).get(split) if record else None
     if record and names and (same_place or reader.find(split) is None):
         if (samples := _recorded_images(reader, record, split, same_place)) is not None:
@@ -169,8 +169,8 @@ def _sides_of_run(reader: Reader, record: DataRecord) -> Sides:
     return sides | {"train": [sample for sample in sides["train"] if sample not in left_out] or sides["train"]}
 
 
-def _test_images(reader: Reader) -> list[Sample]:
-    """None if the user asks to train on them."""
+def _test_images(reader: Reader) -> list[ListedImage]:
+    """List the test images, unless the user asks to train on them."""
     asked = reader.settings.train_split
     return [] if asked == NO_SPLITS or split_named(asked) == "test" else reader.listing.splits.get("test", [])
 
@@ -188,12 +188,12 @@ def _trained_on(images: ImageSet, record: DataRecord | None, what: str) -> list[
     return [f"The weights were trained on {seen:,} of the {what} images, which raises the scores"] if seen else []
 
 
-def _by_name(reader: Reader) -> dict[str, Sample]:
+def _by_name(reader: Reader) -> dict[str, ListedImage]:
     # Reversed, so that the training file wins where several COCO files have one image.
     return {s.name: s for s in reversed(reader.listing.samples) if s.source or reader.is_labelled(s)}
 
 
-def _by_content(reader: Reader, record: DataRecord, side: str) -> list[Sample]:
+def _by_content(reader: Reader, record: DataRecord, side: str) -> list[ListedImage]:
     """Find the images that a run had on one side, under whatever names."""
     known = set(record.hashes(side)[:, 0].tolist())
     images = reader.decode(reversed(_by_name(reader).values())) if known else {}
@@ -211,7 +211,9 @@ def _recall(reader: Reader, record: DataRecord, sides: Sequence[str]) -> Sides:
         if len(alike) > len(names) - len(missing):
             found[side] = alike  # `_as_recorded` reports what is still lacking
         else:
-            stand_ins = {name: Sample(tree, None, name.removeprefix(tree.prefix), error="is gone") for name in missing}
+            stand_ins = {
+                name: ListedImage(tree, None, name.removeprefix(tree.prefix), error="is gone") for name in missing
+            }
             found[side] = [by_name.get(name) or stand_ins[name] for name in names]
             gone += missing
     if gone and not reader.settings.skip_bad_files:
@@ -222,8 +224,8 @@ def _recall(reader: Reader, record: DataRecord, sides: Sequence[str]) -> Sides:
     return found
 
 
-def _recorded_images(reader: Reader, record: DataRecord, side: str, same_place: bool) -> list[Sample] | None:
-    """One side of a run's own split, by the images' names or else by their content. None in other data."""
+def _recorded_images(reader: Reader, record: DataRecord, side: str, same_place: bool) -> list[ListedImage] | None:
+    """Find one side of a run's own split, by the images' names or else by their content. Returns None in other data."""
     by_name, names = _by_name(reader), (record.split or {})[side]
     samples, known = [by_name[name] for name in names if name in by_name], set(record.hashes(side)[:, 0].tolist())
     if not record.image_hashes:
@@ -238,7 +240,10 @@ def _recorded_images(reader: Reader, record: DataRecord, side: str, same_place: 
 
 
 def _as_recorded(dataset: Dataset, side: str, recorded: np.ndarray, skip: bool) -> Dataset:
-    """A training image that is gone leaves its place to another, so that epochs keep their length."""
+    """Check a side against its record.
+
+    A training image that is gone leaves its place to another, so epochs keep their length.
+    """
     images = dataset.splits[side]
     now = [tuple(pair) for pair in images.hashes().tolist()]
     places, files = {pair: index for index, pair in enumerate(now)}, {file: i for i, (file, _) in enumerate(now)}

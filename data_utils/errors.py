@@ -2,7 +2,7 @@
 
 
 class UserError(Exception):
-    """Printed as it is, without a traceback: the message names the file, the cause and the fix."""
+    """Reports a user's mistake, without a traceback: the message names the file, the cause and the fix."""
 
 
 class BadFile(UserError):

@@ -15,7 +15,7 @@ from typing import overload
 
 import numpy as np
 
-from data_utils.pictures.images import hash_file
+from data_utils.images.decoding import hash_file
 from data_utils.records import AnnotatedImage
 
 _IMAGE = np.dtype([("id", "i8"), ("size", "i8", 2), ("path", "i8", 2), ("objects", "i8", 2), ("file", "u8")])
@@ -27,7 +27,7 @@ _ROW = 12
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ImageSet(Sequence[AnnotatedImage]):
-    """N images, each made into an AnnotatedImage when it is asked for."""
+    """Holds N images, each made into an AnnotatedImage when it is asked for."""
 
     _images: np.ndarray  # [N] of _IMAGE, whose "path" and "objects" are ranges in the next two
     _paths: bytes
@@ -70,12 +70,12 @@ class ImageSet(Sequence[AnnotatedImage]):
 
     @property
     def sizes(self) -> np.ndarray:
-        """[N, 2] width and height."""
+        """The [N, 2] widths and heights."""
         return self._images["size"].copy()
 
     @property
     def object_counts(self) -> np.ndarray:
-        """[N]; 0 for a background image."""
+        """The [N] numbers of objects, which is 0 for a background image."""
         return np.diff(self._images["objects"])[:, 0]
 
     @property
@@ -87,7 +87,7 @@ class ImageSet(Sequence[AnnotatedImage]):
 
     @property
     def labels_by_image(self) -> np.ndarray:
-        """[P, 2]: an image's index and a label that it has outside crowds, each such pair once."""
+        """The [P, 2] pairs of an image's index and a label that it has outside crowds, each such pair once."""
         counts = self.object_counts
         image = np.repeat(np.arange(len(self)), counts)
         place = np.arange(len(image)) - (counts.cumsum() - counts)[image]
@@ -98,26 +98,26 @@ class ImageSet(Sequence[AnnotatedImage]):
 
     @property
     def only_crowds(self) -> np.ndarray:
-        """[N], true for images that have objects, but none outside a crowd."""
+        """The [N] mask of images that have objects, but none outside a crowd."""
         first, end = self._images["objects"].T
         singles_before = np.concatenate([[0], np.cumsum(~self._objects["crowd"])])
         return (end > first) & (singles_before[end] == singles_before[first])
 
     def subset(self, indices: Iterable[int]) -> "ImageSet":
-        """These images, in this order, with the ids that they have here."""
+        """Select these images, in this order, with the ids that they have here."""
         return ImageSet(self._images[np.fromiter(indices, np.int64)], self._paths, self._objects, self._overhang)
 
     def file_hash(self, index: int) -> int:
         return int(self._images[index]["file"]) or hash_file(self[index].path)
 
     def hashes(self) -> np.ndarray:
-        """[N, 2] uint64: a hash of each image's file, and one of its labels."""
+        """Return [N, 2] uint64: a hash of each image's file, and one of its labels."""
         objects = (self._objects[first:end].tobytes() for first, end in self._images["objects"].tolist())
         labels = b"".join(hashlib.sha256(one).digest()[:8] for one in objects)
         return np.column_stack([self._images["file"], np.frombuffer(labels, "<u8")])
 
     def fingerprint(self) -> str:
-        """A hash of the images' content and labels, in order, wherever the files are."""
+        """Compute a hash of the images' content and labels, in order, wherever the files are."""
         digest = hashlib.sha256()
         for index, image in enumerate(self._images):
             objects = self._objects[slice(*image["objects"])]

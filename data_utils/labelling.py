@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from data_utils.classes import VOC_CLASSES, by_spelling, clean_name, match_names
+from data_utils.discovery.listing import ListedImage, Listing
 from data_utils.errors import UserError
-from data_utils.finding.listing import Listing, Sample
 from data_utils.problems import count, some
 from data_utils.settings import DataSettings
 
@@ -28,14 +28,14 @@ class ClassChoice:
         return bool(self.only or self.renamed)
 
     def of_data(self, names: Collection[str]) -> dict[str, str]:
-        """The new name of each one that is kept."""
+        """Map each of the data's names that is kept to its new name."""
         targets = list(self.renamed.values())
         return self._kept(
             {name: name for name in names} | {n: targets[k - 1] for n, k in match_names(names, [*self.renamed]).items()}
         )
 
     def of_model(self, classes: Sequence[str]) -> dict[str, str]:
-        """The same for a model's classes, which may have been renamed already."""
+        """Map each of a model's classes that is kept to its new name. They may have been renamed already."""
         done = match_names(classes, list(set(self.renamed.values())))
         new = self.of_data([name for name in classes if name not in done]) | self._kept({name: name for name in done})
         return {name: new[name] for name in classes if name in new}
@@ -45,7 +45,7 @@ class ClassChoice:
         return {old: name for old, name in new.items() if name in kept or not self.only}
 
     def refuse_unknown(self, own: Sequence[str], given: Sequence[str]) -> None:
-        """A misspelt name would otherwise change nothing, or leave nothing."""
+        """Refuse a misspelt name, which would otherwise change nothing, or leave nothing."""
         known = {name.casefold() for name in (*own, *given)}
         applied = {old: new for old, new in self.renamed.items() if old.casefold() in known or new in given}
         after = (known - {old.casefold() for old in applied}) | {new.casefold() for new in applied.values()}
@@ -65,12 +65,12 @@ class Labelling(NamedTuple):
 
 def settle_classes(
     listing: Listing,
-    used: Sequence[Sample],
+    used: Sequence[ListedImage],
     choice: ClassChoice,
     listed: Sequence[str] | None,
     model: Sequence[str] | None,
 ) -> Labelling:
-    """A `model`'s classes, else the `listed` ones, else the data's own: of all its samples, whichever are `used`."""
+    """Settle the classes: a `model`'s, else the `listed` ones, else those of all the data's samples, `used` or not."""
     written, boxless = _names(listing.samples)
     own = list(listed or listing.classes)
     if not own and listing.is_devkit and len(match_names(written, VOC_CLASSES)) == len(written):
@@ -95,8 +95,8 @@ def settle_classes(
     return Labelling(tuple(classes), by_name, tuple(own), error)
 
 
-def category_ids(listing: Listing, used: Iterable[Sample], classes: Sequence[str]) -> tuple[int, ...]:
-    """Each class's id in the COCO files, as the files in use have it; 1 to K for the other formats."""
+def category_ids(listing: Listing, used: Iterable[ListedImage], classes: Sequence[str]) -> tuple[int, ...]:
+    """Return each class's id in the COCO files, as the files in use have it; 1 to K for the other formats."""
     in_use = {sample.tree.prefix + sample.file for sample in used} if listing.category_ids else set()
     ids: dict[int, int] = {}
     for source in sorted(listing.category_ids, key=lambda source: source not in in_use):
@@ -109,7 +109,9 @@ def category_ids(listing: Listing, used: Iterable[Sample], classes: Sequence[str
 
 
 def result_labels(own_ids: Sequence[int], labelling: Labelling, choice: ClassChoice) -> dict[int, int]:
-    """The label of each category id in a results file, which speaks of the data's own classes; 0 if it is dropped."""
+    """Return the label of each category id in a results file, which speaks of the data's own classes; 0 if it is
+    dropped.
+    """
     new = choice.of_data(labelling.own)
     known = match_names(new.values(), labelling.classes)
     labels = {id: known.get(new.get(name, ""), 0) for id, name in zip(own_ids, labelling.own, strict=True)}
@@ -121,8 +123,8 @@ def names_of_boxes(listing: Listing) -> set[str]:
     return _names(listing.samples)[0]
 
 
-def _names(samples: Iterable[Sample]) -> tuple[set[str], set[str]]:
-    """Those of boxes, and those of points and lines, which make no class."""
+def _names(samples: Iterable[ListedImage]) -> tuple[set[str], set[str]]:
+    """Collect the names of boxes, and those of points and lines, which make no class."""
     found = {(raw[0], raw[1] is None) for sample in samples for raw in sample.objects or ()}
     return {name for name, boxless in found if not boxless}, {name for name, boxless in found if boxless}
 
@@ -132,7 +134,7 @@ def _outside(names: Collection[str], classes: Sequence[str]) -> list[str]:
     return sorted((name for name in names if name not in known), key=lambda name: (name.casefold(), name))
 
 
-def _describe(names: Sequence[str], new: dict[str, str], samples: Sequence[Sample]) -> str:
+def _describe(names: Sequence[str], new: dict[str, str], samples: Sequence[ListedImage]) -> str:
     counts = Counter(new.get(raw[0]) for sample in samples for raw in sample.objects or ())
     example = {new.get(raw[0]): sample for sample in reversed(samples) for raw in sample.objects or ()}
     lines = [

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from data_utils.disk.files import is_litter, walk
+from data_utils.discovery.listing import Listing
+from data_utils.discovery.paths import split_named, suffix_of
+from data_utils.discovery.tree import VOC_YEAR, Tree, relative
 from data_utils.errors import UserError
-from data_utils.finding.listing import Listing
-from data_utils.finding.paths import split_named, suffix_of
-from data_utils.finding.tree import VOC_YEAR, Tree, relative
-from data_utils.formats import data_yaml, table
-from data_utils.formats.choice import read_labels
+from data_utils.formats import data_yaml, supported
 from data_utils.formats.class_numbers import Hints
+from data_utils.formats.detect import read_labels
+from data_utils.images.decoding import IMAGE_SUFFIXES
+from data_utils.io.files import is_litter, walk
 from data_utils.merging import align_splits, joined
-from data_utils.pictures.images import IMAGE_SUFFIXES
 from data_utils.settings import DataSettings
 
-_DATA_SUFFIXES = IMAGE_SUFFIXES | table.SUFFIXES | {*data_yaml.SUFFIXES, ".names"}
+_DATA_SUFFIXES = IMAGE_SUFFIXES | supported.SUFFIXES | {*data_yaml.SUFFIXES, ".names"}
 _TOP_OF_A_DATA_SET = re.compile(r"(.+?)/(ImageSets/.*|labelmap\.txt|data\.yaml|obj\.names|annotations/instances_.*)")
 
 
 def list_data(settings: DataSettings, hints: Hints) -> Listing:
-    """Every sample of the data, in its splits."""
+    """List every sample of the data, in its splits."""
     paths = list({path.resolve(): path for path in (p.expanduser().absolute() for p in settings.data_paths)}.values())
     names = [path.resolve().parent.name if path.is_file() else path.resolve().name for path in paths]
     if len(set(names)) < len(names):
@@ -46,7 +46,7 @@ def list_data(settings: DataSettings, hints: Hints) -> Listing:
 
 
 def _roots(folder: Path, years: Sequence[str]) -> list[Path]:
-    """The folder that the data set starts in, or one for each year of a VOCdevkit."""
+    """Find the folder that the data set starts in, or one for each year of a VOCdevkit."""
     try:
         entries = sorted(entry for entry in folder.iterdir() if not is_litter(entry.name))
     except OSError as error:
@@ -86,7 +86,7 @@ def _read_file(path: Path, prefix: str, hints: Hints, unlabelled_as_background: 
         hints, named = replace(hints, data_yaml=config), config.folders(config.base)
         is_apart = named and config.names and all(folder.startswith("../") for folder in named)
         tree = Tree(config.base, prefix, named if is_apart else ["", *named])
-    elif path.suffix.lower() in table.SUFFIXES - {".txt"}:
+    elif path.suffix.lower() in supported.SUFFIXES - {".txt"}:
         tree = Tree(path.parent.parent if _images_lie_above(path.parent) else path.parent, prefix)
     else:
         kinds = "a folder (unpack an archive first), a data.yaml, or a JSON, XML or CSV file of labels"
@@ -95,7 +95,7 @@ def _read_file(path: Path, prefix: str, hints: Hints, unlabelled_as_background: 
 
 
 def _images_lie_above(folder: Path) -> bool:
-    """Whether a label file's folder is one such as `annotations`, with the images in a folder beside it."""
+    """Tell whether a label file's folder is one such as `annotations`, with the images in a folder beside it."""
     if folder.name.lower() == "annotations":
         return True
     has_images_beside = any((folder.parent / name).is_dir() for name in ("images", "JPEGImages", "train"))
@@ -107,7 +107,7 @@ def _refuse_nested_data_sets(tree: Tree) -> None:
     matches = map(_TOP_OF_A_DATA_SET.fullmatch, tree.files(".txt", ".yaml", ".names", ".json"))
     tops = {match[1] for match in matches if match}
     if inner := sorted(top for top in tops if not split_named(top) and top.lower() not in ("labels", "annotations")):
-        claimed = table.claim(tree, [path for path in tree.files(".json", ".xml", ".csv") if "/" not in path])
+        claimed = supported.claim(tree, [path for path in tree.files(".json", ".xml", ".csv") if "/" not in path])
         inner += [path for format, paths in claimed.items() if not format.per_image for path in paths]
         choices = "".join(f"\n  {tree.root / top}" for top in inner[:10])
         raise UserError(f"{tree.root} is not one data set, but holds some. Give one or more as --data-path:{choices}")

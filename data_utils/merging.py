@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from data_utils.finding.listing import Listing, Sample
-from data_utils.finding.paths import split_named
-from data_utils.finding.split_lists import NO_SPLITS, UNLISTED, training_split
+from data_utils.discovery.listing import ListedImage, Listing
+from data_utils.discovery.paths import split_named
+from data_utils.discovery.split_lists import NO_SPLITS, UNLISTED, training_split
+from data_utils.images.decoding import ImageFacts
 from data_utils.labelling import Labelling
-from data_utils.pictures.images import ImageFacts
 from data_utils.problems import some
 
 
 def align_splits(listings: dict[str, Listing]) -> None:
-    """What a data set would be trained on alone is in the training splits of the whole, whatever it is called."""
+    """Put what each data set would be trained on alone into the training splits of the whole, whatever it is called."""
     for name, listing in listings.items():  # --data-path pets/train pets/test
         if list(listing.splits) == [NO_SPLITS] and (split := split_named(name)):
             listing.splits = {split: listing.splits[NO_SPLITS]}
@@ -42,7 +42,7 @@ def joined(listings: list[Listing]) -> Listing:
     return whole
 
 
-def take_later_labels(listing: Listing, images: Mapping[Sample, ImageFacts]) -> dict[Sample, Sample]:
+def take_later_labels(listing: Listing, images: Mapping[ListedImage, ImageFacts]) -> dict[ListedImage, ListedImage]:
     """Put an image of a later data set in the place of the same one in an earlier. Returns the new for each old sample.
 
     Corrected labels come back as a data set of their own. A validation or test image stays one, and is not trained on.

@@ -6,14 +6,17 @@ states or by boxes that fit only one way. One that is upside down, mirrored or s
 
 from collections.abc import Mapping, Sequence
 
-from data_utils.finding.listing import Sample
-from data_utils.pictures.images import ImageFacts
+from data_utils.discovery.listing import ListedImage
+from data_utils.images.decoding import ImageFacts
 
 OVERHANG = 1.05  # a box that reaches no further than this past a side still fits it
 
 
-def labelled_as_stored(photos: Mapping[Sample, ImageFacts]) -> dict[Sample, bool | None]:
-    """For all the turned photos that one tool has labelled. None where nothing tells."""
+def labelled_as_stored(photos: Mapping[ListedImage, ImageFacts]) -> dict[ListedImage, bool | None]:
+    """Decide for all turned photos of one tool whether they were labelled as stored.
+
+    The answer is None where nothing tells.
+    """
     signs = {sample: _signs(sample, image) for sample, image in photos.items()}
     # Some tools state the stored size, and yet draw upright. Their boxes give them away; a single slip does not.
     by_boxes = [boxes for size, boxes in signs.values() if size]
@@ -24,8 +27,8 @@ def labelled_as_stored(photos: Mapping[Sample, ImageFacts]) -> dict[Sample, bool
     return {sample: majority if vote is None else vote for sample, vote in own.items()}
 
 
-def _signs(sample: Sample, image: ImageFacts) -> tuple[bool | None, bool | None]:
-    """Whether the stated size, and whether the boxes, fit only the stored pixels (True) or only the upright ones."""
+def _signs(sample: ListedImage, image: ImageFacts) -> tuple[bool | None, bool | None]:
+    """Tell whether the stated size, and the boxes, fit only the stored pixels (True) or only the upright ones."""
     upright, stored = (image.width, image.height), (image.height, image.width)
     if image.orientation < 5 or upright == stored:
         return None, None
@@ -37,7 +40,7 @@ def _signs(sample: Sample, image: ImageFacts) -> tuple[bool | None, bool | None]
 
 
 def turn_upright(box: Sequence[float], image: ImageFacts) -> tuple[float, float, float, float]:
-    """A box on the stored pixels, moved as they are. Each orientation is up to a transposition and two flips."""
+    """Move a box on the stored pixels as they are moved. Each orientation is up to a transposition and two flips."""
     x1, y1, x2, y2 = (box[1], box[0], box[3], box[2]) if image.orientation >= 5 else box
     if image.orientation in (2, 3, 6, 7):
         x1, x2 = image.width - x2, image.width - x1

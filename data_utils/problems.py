@@ -8,7 +8,7 @@ MOST_LISTED = 200  # bad files in one message; `check` lists any number
 
 
 class Kind(Enum):
-    """Each value heads a list of files."""
+    """Names the kinds of problems. Each value heads a list of files."""
 
     BAD = "unreadable or missing, and left out"
     NO_BOX_LEFT = "left out, since an object without a usable box would become background"
@@ -45,12 +45,12 @@ def by_kind(problems: Sequence[Problem]) -> dict[Kind, list[Problem]]:
 
 
 def count(number: int, noun: str) -> str:
-    """Such as "1 image" and "2,000 boxes"."""
+    """Write a number with its noun, such as "1 image" and "2,000 boxes"."""
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("x", "s")) else "s")
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
-    """The first few, as "a, b, c, ..."."""
+    """Write the first few names, as "a, b, c, ..."."""
     return ", ".join([*names[:most], *["..."] * (len(names) > most)])
 
 

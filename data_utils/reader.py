@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from data_utils.classes import class_names
-from data_utils.disk.files import joined_path
-from data_utils.disk.scan import decoding_threads, scan
+from data_utils.discovery.listing import ListedImage, Listing
+from data_utils.discovery.paths import split_named, suffix_of
+from data_utils.discovery.split_lists import NO_SPLITS, UNLISTED, training_split
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile, UserError
-from data_utils.finding.listing import Listing, Sample
-from data_utils.finding.paths import split_named, suffix_of
-from data_utils.finding.split_lists import NO_SPLITS, UNLISTED, training_split
-from data_utils.finding.tree import Tree
 from data_utils.formats.class_numbers import Hints
 from data_utils.image_set import ImageSet, ImageSetBuilder, Row
+from data_utils.images.decoding import ImageFacts, inspect_image
+from data_utils.io.files import joined_path
+from data_utils.io.scan import decoding_threads, scan
 from data_utils.labelling import ClassChoice, category_ids, result_labels, settle_classes
 from data_utils.layout import list_data
 from data_utils.merging import never_labelled, take_later_labels
 from data_utils.orientation import labelled_as_stored
-from data_utils.pictures.images import ImageFacts, inspect_image
 from data_utils.problems import Kind, Problem, by_kind, count, listed, some
 from data_utils.repair import misreading, repair
 from data_utils.resizing import follow_resizing, states_other_size
@@ -40,11 +40,11 @@ class Dataset:
 
     @property
     def skipped(self) -> int:
-        """How many bad files were left out."""
+        """The number of bad files that were left out."""
         return sum(problem.kind is Kind.BAD for problem in self.problems)
 
     def notes(self) -> list[str]:
-        """A line for each kind of thing that was repaired, dropped or left out."""
+        """Write a line for each kind of thing that was repaired, dropped or left out."""
         lines = list(self.remarks)
         for kind, problems in by_kind(self.problems).items():
             lines.append(f"{count(len(problems), 'file')}: {kind.value} ({some([one.file for one in problems[:4]])})")
@@ -54,7 +54,7 @@ class Dataset:
         return replace(self, remarks=(*self.remarks, *remarks))
 
     def refuse_inside(self, output_dir: Path) -> None:
-        """What is written into the data folder would be read as data the next time."""
+        """Refuse an output folder inside the data, where its files would be read as data the next time."""
         if any(output_dir.resolve().is_relative_to(root.resolve()) for root in self.roots):
             raise UserError(f"{output_dir} is inside the data set; choose an --output-dir outside it.")
 
@@ -63,7 +63,9 @@ class Reader:
     """A listed data set. Images are decoded only for the splits that are asked for."""
 
     def __init__(self, settings: DataSettings, classes: Sequence[str] | None = None, run_file: object = None) -> None:
-        """`classes` are a model's. `run_file` is the --classes of its run, for YOLO labels without names."""
+        """List the data. `classes` are a model's, and `run_file` is the --classes of its run, for YOLO labels without
+        names.
+        """
         self.settings = settings
         self.model_classes, self.choice = classes, ClassChoice(settings)
         own = settings.classes
@@ -73,11 +75,11 @@ class Reader:
         self.listing: Listing = list_data(
             settings, Hints(settings.year, class_file, self.listed_classes or (None if self.choice else classes))
         )
-        self.images: dict[Sample, ImageFacts | BadFile] = {}
+        self.images: dict[ListedImage, ImageFacts | BadFile] = {}
         self.keeps_repeated_boxes = False
-        self._as_stored: dict[Sample, bool | None] = {}
+        self._as_stored: dict[ListedImage, bool | None] = {}
         self._resized_trees: set[Tree] = set()
-        self.replaced: dict[Sample, Sample] = {}  # by the same image in a later data set
+        self.replaced: dict[ListedImage, ListedImage] = {}  # by the same image in a later data set
         if len(settings.data_paths) > 1:
             self.replaced = take_later_labels(self.listing, self.decode(self.listing.samples))
 
@@ -91,11 +93,11 @@ class Reader:
         return dataset
 
     def survey(self) -> Dataset:
-        """Every split that has an image, with errors noted and not raised."""
+        """Read every split that has an image, with errors noted and not raised."""
         dataset = self.assemble(self.listing.splits)
         return replace(dataset, splits={name: images for name, images in dataset.splits.items() if images})
 
-    def build(self, splits: Mapping[str, Sequence[Sample]]) -> Dataset:
+    def build(self, splits: Mapping[str, Sequence[ListedImage]]) -> Dataset:
         dataset = self.assemble(splits)
         self.refuse_errors(dataset)
         for name, images in dataset.splits.items():
@@ -104,7 +106,7 @@ class Reader:
                 raise UserError("\n  ".join(lines))
         return dataset
 
-    def find(self, name: str) -> list[Sample] | None:
+    def find(self, name: str) -> list[ListedImage] | None:
         splits = self.listing.splits
         for key in (name, *(key for key in splits if key.lower() == name.lower()), split_named(name)):
             if key in splits:
@@ -115,13 +117,13 @@ class Reader:
             return list({s.name if s.image else s: s for samples in splits.values() for s in samples}.values())
         return None
 
-    def split(self, name: str) -> list[Sample]:
+    def split(self, name: str) -> list[ListedImage]:
         if (samples := self.find(name)) is None:
             there = ", ".join(self.listing.splits)
             raise UserError(f"{self.settings.where} has no split {name!r}. It has: {there}.")
         return samples
 
-    def splittable(self) -> list[Sample]:
+    def splittable(self) -> list[ListedImage]:
         return self.split(training_split(self.listing.splits) or "train")
 
     def refuse_errors(self, dataset: Dataset) -> None:
@@ -130,18 +132,18 @@ class Reader:
             bad = [str(problem) for problem in dataset.problems if problem.kind is Kind.BAD]
             messages.append(
                 f"{count(len(bad), 'file')} in {self.settings.where} cannot be used:{listed(bad)}\n"
-                "Put them right, or go on without them with --skip-bad-files."
+                "Fix these files, or go on without them with --skip-bad-files."
             )
         if dataset.class_error:
             messages.append(dataset.class_error)
         if messages:
             raise UserError("\n".join(messages))
 
-    def is_labelled(self, sample: Sample) -> bool:
+    def is_labelled(self, sample: ListedImage) -> bool:
         return sample.objects is not None or (self.settings.unlabelled_as_background and not sample.labelled_in)
 
-    def decode(self, samples: Iterable[Sample], unlabelled_too: bool = False) -> dict[Sample, ImageFacts]:
-        """What a scan finds in those images that can be read."""
+    def decode(self, samples: Iterable[ListedImage], unlabelled_too: bool = False) -> dict[ListedImage, ImageFacts]:
+        """Scan the images, and return the facts about those that can be read."""
         wanted = [s for s in samples if s.image and (unlabelled_too or s.source or self.is_labelled(s))]
         by_tree = defaultdict(list)
         for sample in wanted:
@@ -157,7 +159,7 @@ class Reader:
                 self._follow_resizing(tree)
         return {sample: image for sample in wanted if isinstance(image := self.images[sample], ImageFacts)}
 
-    def _of_other_size(self, samples: Iterable[Sample]) -> dict[Sample, ImageFacts]:
+    def _of_other_size(self, samples: Iterable[ListedImage]) -> dict[ListedImage, ImageFacts]:
         images = ((sample, self.images.get(sample)) for sample in samples)
         return {s: image for s, image in images if isinstance(image, ImageFacts) and states_other_size(s, image)}
 
@@ -168,8 +170,11 @@ class Reader:
         self.decode(samples)
         follow_resizing(self._of_other_size(samples))
 
-    def _is_as_stored(self, sample: Sample, image: ImageFacts) -> bool | None:
-        """Decided over all files of a kind in the data set, so that it does not depend on the splits in use."""
+    def _is_as_stored(self, sample: ListedImage, image: ImageFacts) -> bool | None:
+        """Tell whether a turned photo was labelled as stored.
+
+        All files of its kind decide that, whichever splits are in use.
+        """
         if image.orientation == 1 or sample.upright or not sample.objects:
             return False
         if sample not in self._as_stored:
@@ -180,8 +185,8 @@ class Reader:
             self._as_stored |= labelled_as_stored({s: one for s, one in others.items() if one.orientation != 1})
         return self._as_stored[sample]
 
-    def assemble(self, splits: Mapping[str, Sequence[Sample]], usable: list[Sample] | None = None) -> Dataset:
-        """The data set of these samples. Those that are in it are appended to `usable`."""
+    def assemble(self, splits: Mapping[str, Sequence[ListedImage]], usable: list[ListedImage] | None = None) -> Dataset:
+        """Make the data set of these samples. Those that are in it are appended to `usable`."""
         used = list(dict.fromkeys(sample for samples in splits.values() for sample in samples))
         self.decode(used)
         labelling = settle_classes(self.listing, used, self.choice, self.listed_classes, self.model_classes)
@@ -236,8 +241,8 @@ class Reader:
             class_error=labelling.error,
         )
 
-    def _rows(self, sample: Sample, labels: Mapping[str, int], problems: list[Problem]) -> list[Row] | None:
-        """A sample's repaired objects, or None if it is left out. What is wrong with it joins `problems`."""
+    def _rows(self, sample: ListedImage, labels: Mapping[str, int], problems: list[Problem]) -> list[Row] | None:
+        """Return a sample's repaired objects, or None if it is left out. What is wrong with it joins `problems`."""
         prefix, image = sample.tree.prefix, self.images.get(sample)
         if not (sample.source or sample.error or self.is_labelled(sample)):
             kind = Kind.LABELLED_ELSEWHERE if sample.labelled_in else Kind.UNLABELLED

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from data_utils.finding.listing import Sample
+from data_utils.discovery.listing import ListedImage
 from data_utils.image_set import Row
+from data_utils.images.decoding import ImageFacts
 from data_utils.orientation import turn_upright
-from data_utils.pictures.images import ImageFacts
 from data_utils.problems import Kind
 
 SMALLEST_SIDE = 0.01  # pixels; a thinner box has no width left in float32 once the image is resized
@@ -14,9 +14,9 @@ ROUNDING = 0.5  # pixels that a box may pass the edge by without a mention
 
 
 def repair(
-    sample: Sample, image: ImageFacts, labels: Mapping[str, int], as_stored: bool | None, keep_repeats: bool
+    sample: ListedImage, image: ImageFacts, labels: Mapping[str, int], as_stored: bool | None, keep_repeats: bool
 ) -> tuple[list[Row], dict[Kind, list[str]]]:
-    """The sample's usable objects, in the pixels of the upright image, and what had to be done to which."""
+    """Return the sample's usable objects, in the pixels of the upright image, and what had to be done to which."""
     width, height = image.width, image.height
     done: dict[Kind, list[str]] = defaultdict(list)
     if as_stored is not False and sample.objects:
@@ -69,7 +69,7 @@ def repair(
     return rows, done
 
 
-def misreading(sample: Sample, image: ImageFacts) -> str | None:
+def misreading(sample: ListedImage, image: ImageFacts) -> str | None:
     """Tell what is wrong with boxes that should be in pixels, if they were clearly written in some other way."""
     if sample.in_fractions or not (boxes := sample.boxes):
         return None
@@ -82,5 +82,5 @@ def misreading(sample: Sample, image: ImageFacts) -> str | None:
 
 
 def _rounded(value: float) -> float:
-    """To a millionth, so that a box is the same number whichever format it came through."""
+    """Round to a millionth, so that a box is the same number whichever format it came through."""
     return round(value, 6) if value % 1 else value  # round is slow, and most values are whole

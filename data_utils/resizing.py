@@ -5,8 +5,8 @@ The boxes tell, if they fit only one of the two sizes. Those that fit both follo
 
 from collections.abc import Mapping, Sequence
 
-from data_utils.finding.listing import RawObject, Sample
-from data_utils.pictures.images import ImageFacts
+from data_utils.discovery.listing import ListedImage, RawObject
+from data_utils.images.decoding import ImageFacts
 
 SLACK = 1.01  # sizes, and a box and its image's edge, may differ by this factor and a pixel
 MANY = 10  # so many files do not all fit into the smaller of two sizes by chance
@@ -14,7 +14,7 @@ MANY = 10  # so many files do not all fit into the smaller of two sizes by chanc
 Size = Sequence[float]
 
 
-def states_other_size(sample: Sample, image: ImageFacts) -> bool:
+def states_other_size(sample: ListedImage, image: ImageFacts) -> bool:
     stated = sample.size
     if not stated or sample.in_fractions or min(stated) <= 0 or tuple(stated) == (image.width, image.height):
         return False
@@ -22,7 +22,7 @@ def states_other_size(sample: Sample, image: ImageFacts) -> bool:
     return bool(sample.boxes) and not (_fits(stated, actual) and _fits(actual, stated))
 
 
-def follow_resizing(photos: Mapping[Sample, ImageFacts]) -> None:
+def follow_resizing(photos: Mapping[ListedImage, ImageFacts]) -> None:
     """Scale the boxes of those samples whose images were resized, or give them an error where that is in doubt."""
     sizes = {sample: (sample.size or (), _actual_size(sample.size or (), image)) for sample, image in photos.items()}
     signs = {sample: _fits_only_stated(sample, *sizes[sample]) for sample in photos}
@@ -60,7 +60,7 @@ def _fits(extent: Size, size: Size) -> bool:
     return all(length <= side * SLACK + 1 for length, side in zip(extent, size, strict=True))
 
 
-def _fits_only_stated(sample: Sample, stated: Size, actual: Size) -> bool | None:
+def _fits_only_stated(sample: ListedImage, stated: Size, actual: Size) -> bool | None:
     """Return True if the boxes fit the stated size better, False if the actual one, and None if they fit both."""
     extent = [max(value for box in sample.boxes for value in box[axis::2]) for axis in (0, 1)]
     if _fits(extent, actual):
@@ -68,7 +68,7 @@ def _fits_only_stated(sample: Sample, stated: Size, actual: Size) -> bool | None
     return _fits(extent, stated) or stated[0] > actual[0]
 
 
-def _scale(sample: Sample, stated: Size, actual: Size) -> None:
+def _scale(sample: ListedImage, stated: Size, actual: Size) -> None:
     across, down = actual[0] / stated[0], actual[1] / stated[1]
     objects = []
     for name, box, difficult, crowd, area in sample.objects or ():

@@ -10,10 +10,10 @@ from itertools import product
 
 import numpy as np
 
-from data_utils.copies import named_alike
-from data_utils.finding.listing import Sample
-from data_utils.graph import DisjointSets, connected_components, pairs_with_equal_keys
-from data_utils.pictures.images import THUMBNAIL_SIDE, ImageFacts
+from data_utils.components import DisjointSets, connected_components, pairs_with_equal_keys
+from data_utils.discovery.listing import ListedImage
+from data_utils.duplicates import named_alike
+from data_utils.images.decoding import THUMBNAIL_SIDE, ImageFacts
 from data_utils.thumbnails import FREQUENCIES, chunks, near_pairs, spectrum, thumbnails, without_shading
 
 ALIKE = 0.8  # the correlation of two thumbnails' detail that links any two photos
@@ -27,7 +27,7 @@ PIECES, LONGEST_PIECE = 5, 100  # of a scene that is cut
 
 
 def scene_groups(
-    samples: Sequence[Sample], images: Sequence[ImageFacts], photos: np.ndarray, shows: np.ndarray
+    samples: Sequence[ListedImage], images: Sequence[ImageFacts], photos: np.ndarray, shows: np.ndarray
 ) -> np.ndarray:
     """Number the N images, with the same number for those of one scene.
 
@@ -71,7 +71,7 @@ def _cut(count: int, copies: np.ndarray, links: np.ndarray, piece_sizes: np.ndar
     return pieces.roots()
 
 
-def _links(samples: Sequence[Sample], images: Sequence[ImageFacts]) -> np.ndarray:
+def _links(samples: Sequence[ListedImage], images: Sequence[ImageFacts]) -> np.ndarray:
     """Find the [P, 2] pairs of images that show one scene, the surest first."""
     everything = np.arange(len(samples))
     features = np.concatenate([_features(thumbnails(images, chunk)) for chunk in chunks(everything)])

@@ -7,7 +7,7 @@ from typing import Annotated
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    """Where the data is, and how to read it."""
+    """Says where the data is, and how to read it."""
 
     data_path: Annotated[Path | tuple[Path, ...], "a data set's folder or label file; several are read as one"] = Path()
     year: Annotated[tuple[str, ...], "years of a VOCdevkit, such as 2007 2012 (default: 2012, else the latest)"] = ()

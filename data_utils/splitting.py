@@ -8,26 +8,26 @@ from itertools import combinations
 
 import numpy as np
 
-from data_utils.copies import copy_groups, upload_name
+from data_utils.discovery.listing import ListedImage
+from data_utils.discovery.split_lists import NO_SPLITS
+from data_utils.duplicates import copy_groups, upload_name
 from data_utils.errors import UserError
-from data_utils.finding.listing import Sample
-from data_utils.finding.split_lists import NO_SPLITS
 from data_utils.image_set import ImageSet
-from data_utils.pictures.images import ImageFacts
+from data_utils.images.decoding import ImageFacts
 from data_utils.problems import Kind, Problem
 from data_utils.reader import Dataset, Reader
 from data_utils.scenes import scene_groups
 
-SideBefore = Callable[[Sample, ImageFacts], str | None]
+SideBefore = Callable[[ListedImage, ImageFacts], str | None]
 TOLERATED_SHARES = (0.5, 1.75)  # of the wanted size of the validation split, where each scene draws its own lot
 FINE_TUNING = 2048  # the last so many validation images are chosen so that the total comes out right
 
 
 @dataclass(eq=False)
 class Scene:
-    """Images that go to one side together."""
+    """Holds images that go to one side together."""
 
-    samples: list[Sample]
+    samples: list[ListedImage]
     lot: float  # from 0 to 1; the lowest go to validation
     labels: set[int]  # of the objects that it has to learn from
     side: str | None  # if that is settled already
@@ -35,19 +35,19 @@ class Scene:
 
 def divide(
     reader: Reader,
-    samples: Sequence[Sample],
+    samples: Sequence[ListedImage],
     rate: float,
     seed: int,
     before: SideBefore | None = None,
     exact: bool = False,
-) -> tuple[dict[str, list[Sample]], Dataset]:
+) -> tuple[dict[str, list[ListedImage]], Dataset]:
     """Split the usable samples into "train" and "val", with copies and scenes on one side; and build both.
 
     Each scene draws its own lot, from its content and the seed, so it keeps its side whatever is added or removed. The
     price is that val gets only about `rate` of the images, unless `exact` asks for that share. A side that a photo had
     `before` comes first.
     """
-    usable: list[Sample] = []
+    usable: list[ListedImage] = []
     whole = reader.assemble({NO_SPLITS: samples}, usable)
     reader.refuse_errors(whole)
     images = list(reader.decode(usable).values())
@@ -83,7 +83,11 @@ def divide(
 
 
 def _scenes(
-    samples: Sequence[Sample], images: Sequence[ImageFacts], labelled: ImageSet, seed: int, before: SideBefore | None
+    samples: Sequence[ListedImage],
+    images: Sequence[ImageFacts],
+    labelled: ImageSet,
+    seed: int,
+    before: SideBefore | None,
 ) -> list[Scene]:
     """Group the samples. A scene that an earlier run had on both sides stays parted as it was."""
     photos = copy_groups(samples, images, any_boxes=True)
@@ -113,7 +117,7 @@ def _scenes(
     ]
 
 
-def _lot(indices: Sequence[int], samples: Sequence[Sample], images: Sequence[ImageFacts], seed: int) -> float:
+def _lot(indices: Sequence[int], samples: Sequence[ListedImage], images: Sequence[ImageFacts], seed: int) -> float:
     """Draw a number from 0 to 1. The likely original draws it, so that new copies do not move a photo."""
 
     def originality(index: int) -> tuple[object, ...]:
@@ -160,7 +164,9 @@ def _closest_to(total: int, scenes: Sequence[Scene]) -> list[Scene]:
     return chosen
 
 
-def leaks(reader: Reader, train: Sequence[Sample], held_out: Mapping[Kind, Sequence[Sample]]) -> dict[Sample, Problem]:
+def leaks(
+    reader: Reader, train: Sequence[ListedImage], held_out: Mapping[Kind, Sequence[ListedImage]]
+) -> dict[ListedImage, Problem]:
     """Find the training images that are copies of held-out ones, or are those very images."""
     if not any(held_out.values()):
         return {}
@@ -175,7 +181,7 @@ def leaks(reader: Reader, train: Sequence[Sample], held_out: Mapping[Kind, Seque
     return found
 
 
-def namesakes(train: Sequence[Sample], held_out: Sequence[Sample]) -> list[Problem]:
+def namesakes(train: Sequence[ListedImage], held_out: Sequence[ListedImage]) -> list[Problem]:
     """Find the training images that may be cropped or rotated copies of held-out ones, by Roboflow's names."""
     uploads = {name: sample for sample in held_out if (name := upload_name(sample))}
     pairs = ((sample, uploads.get(upload_name(sample) or "")) for sample in train) if uploads else ()
@@ -183,8 +189,8 @@ def namesakes(train: Sequence[Sample], held_out: Sequence[Sample]) -> list[Probl
 
 
 def shared_images(
-    reader: Reader, splits: Mapping[str, Sequence[Sample]]
-) -> dict[tuple[str, str], list[tuple[Sample, Sample]]]:
+    reader: Reader, splits: Mapping[str, Sequence[ListedImage]]
+) -> dict[tuple[str, str], list[tuple[ListedImage, ListedImage]]]:
     """List, for each two splits that should have nothing in common, the first's images with a copy in the second."""
     groups = _copy_groups(reader.decode(dict.fromkeys(sample for samples in splits.values() for sample in samples)))
     shared = {}
@@ -194,12 +200,12 @@ def shared_images(
     return {names: pairs for names, pairs in shared.items() if pairs}
 
 
-def _copy_groups(images: Mapping[Sample, ImageFacts]) -> dict[Sample, int]:
+def _copy_groups(images: Mapping[ListedImage, ImageFacts]) -> dict[ListedImage, int]:
     return dict(zip(images, copy_groups(list(images), list(images.values())).tolist(), strict=True))
 
 
 def _with_copy_in(
-    samples: Sequence[Sample], others: Sequence[Sample], groups: Mapping[Sample, int]
-) -> list[tuple[Sample, Sample]]:
+    samples: Sequence[ListedImage], others: Sequence[ListedImage], groups: Mapping[ListedImage, int]
+) -> list[tuple[ListedImage, ListedImage]]:
     there = {groups[other]: other for other in others if other in groups}
     return [(sample, there[groups[sample]]) for sample in samples if groups.get(sample) in there]

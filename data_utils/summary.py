@@ -12,7 +12,7 @@ from data_utils.splitting import shared_images
 
 
 def describe(reader: Reader, dataset: Dataset) -> Iterator[str]:
-    """Lines of text: counts, box sizes, then every problem by file."""
+    """Yield the lines that describe a data set: counts, box sizes, then every problem by file."""
     yield f"{dataset.format} data in {', '.join(map(str, dataset.roots))}"
     yield from dataset.remarks
     if dataset.splits:

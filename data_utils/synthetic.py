@@ -45,7 +45,7 @@ def _scene(path: Path, id: int, size: int, random: np.random.Generator) -> Annot
 
 
 def _background(width: int, height: int, random: np.random.Generator) -> Image.Image:
-    """Soft blotches, then strokes and specks that are not objects, then grain."""
+    """Draw soft blotches, then strokes and specks that are not objects, then grain."""
     blotches = random.integers(70, 190, (5, 5, 3), dtype=np.uint8)
     picture = Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
     draw = ImageDraw.Draw(picture)
@@ -60,7 +60,7 @@ def _background(width: int, height: int, random: np.random.Generator) -> Image.I
 
 
 def _place_boxes(width: int, height: int, random: np.random.Generator) -> np.ndarray:
-    """[G, 4]: up to five boxes, the largest first, so that small shapes lie on top."""
+    """Place up to five [G, 4] boxes, the largest first, so that small shapes lie on top."""
     boxes: list[np.ndarray] = []
     for side in sorted(random.uniform(0.16, 0.45, random.integers(2, 6)) * min(width, height), reverse=True):
         sides = np.maximum(3, np.round(side * random.uniform(0.85, 1.15, 2)))

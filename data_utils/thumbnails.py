@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_utils.pictures.images import THUMBNAIL_SIDE, ImageFacts
+from data_utils.images.decoding import THUMBNAIL_SIDE, ImageFacts
 
 TREES, LEAF, NEIGHBOURS = 4, 256, 4
 FREQUENCIES = 8  # of the thumbnail's cosine transform, along each side

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from data_utils.errors import UserError
     from faster_rcnn.api import export, train, validate
     from faster_rcnn.detector import Detector
-    from faster_rcnn.weights import create_model
+    from faster_rcnn.weights.initial import create_model
     from network_files.fast.acceleration import accelerate
 
 __all__ = ["Detector", "UserError", "accelerate", "create_model", "export", "train", "validate"]
@@ -19,7 +19,7 @@ _HOMES = {
     "Detector": "faster_rcnn.detector",
     "UserError": "data_utils.errors",
     "accelerate": "network_files.fast.acceleration",
-    "create_model": "faster_rcnn.weights",
+    "create_model": "faster_rcnn.weights.initial",
     "export": "faster_rcnn.api",
     "train": "faster_rcnn.api",
     "validate": "faster_rcnn.api",
@@ -34,7 +34,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _refuse_shadowing() -> None:
-    """Our other packages have the tutorials' common names, and Python looks beside the user's program first."""
+    """Refuse a package of the user's that hides one of ours, which have the tutorials' common names."""
     for name in ("backbone", "network_files", "data_utils", "train_utils"):
         found = (spec := importlib.util.find_spec(name)) and spec.origin
         if found and Path(found).parent.resolve() != (Path(__file__).parents[1] / name).resolve():

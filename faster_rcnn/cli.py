@@ -57,7 +57,7 @@ def run_command(name: str, arguments: Sequence[str] | None = None, program: str 
 
 
 def parse_flags(kind: type[T], arguments: Sequence[str] | None = None, program: str | None = None) -> T:
-    """Settings from the command line, and from its --config."""
+    """Make settings from the command line, and from its --config."""
     return settings_from(kind, parse_words(kind, sys.argv[1:] if arguments is None else arguments, program))
 
 
@@ -67,7 +67,7 @@ class Failed(SystemExit):
 
 @contextmanager
 def errors_as_messages() -> Iterator[None]:
-    """A user's mistake ends the program with a sentence and an exit status. Anything else keeps its traceback."""
+    """End the program with a sentence and an exit status on a user's mistake. Anything else keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)  # a class name never ends a run
     try:

@@ -68,6 +68,7 @@ class Detector:
         device: Any = None,
         *,
         classes: str | os.PathLike[str] | Sequence[str] | None = None,
+        scripts: Path | None = None,
         **options: Any,
     ) -> "Detector":
         """Load a detector.
@@ -77,12 +78,15 @@ class Detector:
                 preset's name such as "resnet50_fpn_v2", downloads a detector that is pretrained on COCO.
             device: "cpu", "cuda", "cuda:1" or "mps". The default is CUDA if it can be used.
             classes: names, or a JSON file of them, for weights that do not store their own.
-            options: `model` is a preset's name, or a module to load into where no preset can rebuild the model. `amp`,
+            scripts: a folder of your own training scripts. If one of them built the checkpoint's model, it is run to
+                build that again. An edited pascal_voc_classes.json there names the classes of other people's weights.
+            options: `model` is a preset's name or, where no preset can rebuild the model, a module to load into, a
+                function of `num_classes` that builds one, or a Python file with such a `create_model`. `amp`,
                 `cuda_graph`, `min_size`, `max_size`, `max_detections`, `nms_threshold`, `proposals` and `norm_eps` are
                 as the flags of `faster-rcnn predict`.
         """
         names = class_names(classes)
-        detector = cls(load_engine(Path(path), device, classes=names, **options))
+        detector = cls(load_engine(Path(path), device, classes=names, scripts=scripts, **options))
         if names is not None and names != detector.classes:
             raise UserError(
                 f"{path} names its own classes, and --classes has others than those: {some(detector.classes, 20)}. "
@@ -94,9 +98,12 @@ class Detector:
         """Write the weights, the class names and the settings that the model has now, for `load` and the commands."""
         if not hasattr(self.engine, "model"):
             raise UserError("An exported model cannot become a checkpoint again.")
-        from faster_rcnn.saved_models import save_model
+        from faster_rcnn.weights.saved_models import save_model
 
-        save_model(Path(path), self.engine.model, self.classes, self.score_threshold)
+        model_file = self.engine.checkpoint and self.engine.checkpoint.model_file
+        save_model(
+            Path(path), self.engine.model, self.classes, score_threshold=self.score_threshold, model_file=model_file
+        )
 
     def predict(
         self,
@@ -106,7 +113,7 @@ class Detector:
         only: Names = None,
         nms_threshold: float | None = None,
     ) -> Any:
-        """A `Prediction` for an image, or a list of them for a list.
+        """Detect objects. Returns a `Prediction` for an image, or a list of them for a list.
 
         Args:
             source: a path, a file's bytes, an open file, a PIL image, or an RGB array or tensor: [H, W, 3] or
@@ -124,7 +131,7 @@ class Detector:
         return predictions if items is source else predictions[0]
 
     def stream(self, source: Any, every: int = 1, **options: Any) -> Iterator[Prediction]:
-        """A `Prediction` for each image or frame, in constant memory.
+        """Yield a `Prediction` for each image or frame, in constant memory.
 
         Args:
             source: a folder, a glob, a video, an animation or a stack; a camera's number; or any iterable of these, or
@@ -153,7 +160,7 @@ class Detector:
         only: Names = None,
         nms_threshold: float | None = None,
     ) -> Request:
-        """The options of `predict`, checked."""
+        """Check the options of `predict`, and turn them into a `Request`."""
         own = score_threshold if isinstance(score_threshold, Mapping) else {}
         usual = self.score_threshold if score_threshold is None or own is score_threshold else score_threshold
         thresholds = np.full(len(self.classes) + 1, usual, np.float64)
@@ -166,7 +173,7 @@ class Detector:
         return Request(thresholds, tile, nms_threshold)
 
     def on_frames(self, frames: Iterable[Frame], request: Request) -> Iterator[tuple[Frame, Prediction]]:
-        """The next frames are decoded while the model runs."""
+        """Yield each frame with its prediction. The next frames are decoded while the model runs."""
         for chunk in chunks_ahead(frames, self.engine.batch_size):
             yield from zip(chunk, self._predictions(chunk, request), strict=True)
 
@@ -191,7 +198,7 @@ class Detector:
         return predictions
 
     def _detect(self, pictures: Sequence[Image.Image], request: Request) -> list[tuple[Detections, bool]]:
-        """And whether each picture reached a cap."""
+        """Detect objects. Returns each picture's detections, and whether they hit the limit."""
         lowest = min(1, request.thresholds.min())
         found, settings = self.engine(pictures, lowest, request.nms_threshold), self.engine.settings
         sure = min(self.score_threshold, THRESHOLD_WITHOUT_VALIDATION)  # scores are lower in a crowd

@@ -1,5 +1,7 @@
 """A model as plain values. A checkpoint stores these, so it outlives changes to a preset."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -12,13 +14,20 @@ Norm = Literal["frozen", "live"]
 RoIPool = Literal["align", "align-max", "pool"]
 
 # Other names for a field: those of FasterRCNN's keywords, and of a flag.
-_ALIASES = {
+ALIASES = {
     "box_score_thresh": "min_score",
     "box_detections_per_img": "max_detections",
     "box_batch_size_per_image": "rois",
     "nms_threshold": "box_nms_thresh",
 }
+LIMITS = {  # FasterRCNN's keywords for one half of a field
+    f"rpn_{stage}_nms_top_n_{mode}": field
+    for field, stage in (("pre_nms_proposals", "pre"), ("proposals", "post"))
+    for mode in ("train", "test")
+}
 
+VIT_PATCHES = (24, 20, 16, 13)  # along the shorter side, at most: the first, or fewer to save time
+FINEST_VIT_STRIDE = 16
 # Each object draws many proposals. On crowds of cells, 3 for each found 80% of them, 5 found 86%, and 10 found 95%.
 PROPOSALS_PER_OBJECT = 8
 PROPOSALS_PER_DETECTION = 6  # of the cap, which leaves room for false ones
@@ -26,7 +35,10 @@ PROPOSALS_PER_DETECTION = 6  # of the cap, which leaves room for false ones
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """The defaults are torchvision's. Fields without a comment are `FasterRCNN`'s keywords."""
+    """Describes a model completely, its weights aside. The defaults are torchvision's.
+
+    Fields without a comment are `FasterRCNN`'s keywords.
+    """
 
     name: str  # the preset
     custom: bool = False  # it has layers or code that the preset cannot rebuild
@@ -74,9 +86,9 @@ class ModelSettings:
     box_voting_thresh: float | None = None
 
     def changed(self, **changes: Any) -> "ModelSettings":
-        """With those of `changes` that are not None: fields, `FasterRCNN`'s keywords, or flags."""
+        """Return these settings with the `changes` that are not None: fields, `FasterRCNN`'s keywords, or flags."""
         room = changes.get("max_detections") or 0  # the flag; FasterRCNN's keyword changes nothing else
-        changes = {_ALIASES.get(key, key): value for key, value in changes.items() if value is not None}
+        changes = {ALIASES.get(key, key): value for key, value in changes.items() if value is not None}
         if isinstance(count := changes.get("proposals"), int):  # evaluation's; the other limits only make room
             changes = self._with_room(count) | changes | {"proposals": (max(count, self.proposals[0]), count)}
         elif room > self.max_detections:
@@ -99,6 +111,12 @@ class ModelSettings:
             )
         return new
 
+    def with_patches(self, most: int = VIT_PATCHES[0]) -> "ModelSettings":
+        """Give a ViT at most so many patches along the shorter side. It is slow, and it is not there for detail."""
+        if not self.vit_stride:
+            return self
+        return replace(self, vit_stride=max(FINEST_VIT_STRIDE, math.ceil(self.min_size[-1] / most)))
+
     def _with_room(self, proposals: int) -> dict[str, Any]:
         per_level = self.rpn_post_nms_top_n_per_level
         return {
@@ -108,6 +126,11 @@ class ModelSettings:
         }
 
     def is_capped(self, scores: np.ndarray, lowest: float, sure: float) -> bool:
-        """Whether some of `lowest` or more may be missing: they fill the cap, or the `sure` ones the proposals."""
+        """Tell whether detections may be missing: those from `lowest` fill the cap, or `sure` ones the proposals."""
         crowd = self.proposals[1] / PROPOSALS_PER_OBJECT
         return bool((scores >= lowest).sum() >= self.max_detections or (scores >= sure).sum() >= crowd)
+
+
+def fields_named(keywords: Iterable[str]) -> set[str]:
+    """Return the fields of `ModelSettings` that these keywords of `changed` set."""
+    return {(ALIASES | LIMITS).get(keyword, keyword) for keyword in keywords}

@@ -16,7 +16,7 @@ from data_utils.errors import UserError
 from faster_rcnn.model_settings import ModelSettings
 from faster_rcnn.options import from_plain
 from faster_rcnn.presets import TIMM, find_preset, preset, presets_with
-from network_files import AnchorsGenerator, FasterRCNN, FastRCNNPredictor, RoIPooler, RPNHead
+from network_files import AnchorsGenerator, FasterRCNN, FastRCNNPredictor, RoIPooler, RPNHead, losses
 from network_files.fast.acceleration import accelerate
 from network_files.fast.guard import has_own_code, plain_class
 from network_files.fast.sequence import BATCH_NORMS
@@ -64,7 +64,7 @@ _MODES = ("training", "testing")
 
 
 def build_model(settings: ModelSettings, num_classes: int, **parts: nn.Module) -> FasterRCNN:
-    """With no weights loaded. `parts` are `FasterRCNN`'s keywords, and take the place of the preset's."""
+    """Build a preset with no weights loaded. `parts` are `FasterRCNN`'s keywords, and replace the preset's."""
     record = find_preset(settings.name)
     backbone = record.backbone(settings, _norm_layer(settings))
     anchors: Any = parts.get("rpn_anchor_generator") or _anchors(settings)
@@ -102,16 +102,13 @@ def configure(model: Any, wanted: ModelSettings) -> None:
 
 
 def settings_of(model: Any) -> ModelSettings:
-    """What a model really has, whoever built it; `custom` unless a preset rebuilds it from these."""
+    """Read the settings that a model really has, whoever built it. They are `custom` unless a preset rebuilds it."""
     timm_name = getattr(body_of(model), "timm_name", None)
     names = [TIMM + timm_name] if timm_name else presets_with(model.state_dict())
     candidates = [_read(model, find_preset(name).settings) for name in names]
-    for settings in (
-        sorted(candidates, key=lambda one: len(differences(one, preset(one.name)))) if classes_of(model) else ()
-    ):
-        with torch.device("meta"), torch.random.fork_rng([]):
-            rebuilt = build_model(settings, classes_of(model) or 0)
-        if _is_built_like(model, rebuilt):
+    num_classes = classes_of(model)
+    for settings in sorted(candidates, key=lambda one: len(differences(one, preset(one.name)))):
+        if num_classes and _is_built_like(model, skeleton(settings, num_classes)):
             return settings
     return replace(candidates[0] if candidates else _read(model, ModelSettings(CUSTOM)), custom=True)
 
@@ -120,20 +117,35 @@ def differences(first: ModelSettings, second: ModelSettings) -> set[str]:
     return {field.name for field in fields(first) if getattr(first, field.name) != getattr(second, field.name)}
 
 
-def module_and_name(model: str | nn.Module | None) -> tuple[nn.Module | None, str | None]:
-    """`model=` takes either."""
-    return (model, None) if isinstance(model, nn.Module) else (None, model)
+def own_losses(model: nn.Module) -> tuple[str, ...]:
+    """Name the losses that the user has replaced, such as "rpn.class_loss"."""
+    replaced = []
+    for place in ("rpn.class_loss", "rpn.box_loss", "roi_heads.class_loss", "roi_heads.box_loss"):
+        with suppress(AttributeError):  # a model of another design
+            if _at(model, place).__module__ != losses.__name__:
+                replaced.append(place)
+    return tuple(replaced)
+
+
+def frozen_parameters(model: nn.Module) -> tuple[str, ...]:
+    return tuple(name for name, parameter in model.named_parameters() if not parameter.requires_grad)
+
+
+def skeleton(settings: ModelSettings, num_classes: int) -> FasterRCNN:
+    """Build a preset's layers without memory for their weights, and without drawing random numbers."""
+    with torch.device("meta"), torch.random.fork_rng([]):
+        return build_model(settings, num_classes)
 
 
 def classes_of(model: nn.Module) -> int | None:
-    """With the background. None for a predictor of the user's own design."""
+    """Count a model's classes with the background. Returns None for a predictor of the user's own design."""
     with suppress(AttributeError):
         return _at(model, "roi_heads.box_predictor.cls_score.out_features")
     return None
 
 
 def has_random_backbone(model: nn.Module) -> bool:
-    """As far as can be told: its batch norms have never seen an image."""
+    """Tell whether a backbone is untrained, by whether its batch norms have ever seen an image."""
     means = [buffer for name, buffer in body_of(model).named_buffers() if name.endswith("running_mean")]
     return bool(means) and not any(mean.any() for mean in means)
 
@@ -179,7 +191,7 @@ def _comparable(setting: Any) -> Any:
 
 
 def _layers(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    """Each with its name and kind. torchvision's anchors and pooling, and batch norm over several GPUs, equal ours."""
+    """Yield the layers with their names and kinds. torchvision's anchors and pooler count as ours."""
     equals = {
         "torchvision.models.detection.anchor_utils.AnchorGenerator": AnchorsGenerator,
         "torchvision.ops.poolers.MultiScaleRoIAlign": RoIPooler,
@@ -187,7 +199,8 @@ def _layers(model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
     }
     for name, layer in model.named_modules():
         kind = equals.get(f"{type(layer).__module__}.{type(layer).__name__}", plain_class(layer))
-        yield name, repr(kind), layer
+        if not name.endswith("_loss"):  # which inference does without
+            yield name, repr(kind), layer
 
 
 def _at(model: nn.Module, place: str) -> Any:

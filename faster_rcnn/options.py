@@ -1,7 +1,7 @@
 """Flags, keyword arguments and stored settings, all from one frozen dataclass.
 
 A field is `name: Annotated[type, "help", *other spellings] = default`. A class variable `positional` names those
-given without a flag.
+given without a flag, and `flag_groups` holds a title and some fields' names for each section of --help.
 """
 
 import argparse
@@ -24,11 +24,16 @@ def flag(name: str) -> str:
 
 
 def parse_words(settings: Any, words: Sequence[str], program: str | None = None) -> dict[str, Any]:
-    """The flags that are given, by their fields' names."""
+    """Parse a command line. Returns the flags that are given, by their fields' names."""
     parser = argparse.ArgumentParser(prog=program, description=settings.__doc__, allow_abbrev=False)
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)  # torch.distributed.launch adds it, besides LOCAL_RANK
     hints, switches = get_type_hints(settings, include_extras=True), set()
-    for field in fields(settings):
+    group_of: dict[str, Any] = {}
+    for title, names in getattr(settings, "flag_groups", ()):
+        group_of |= dict.fromkeys(names, parser.add_argument_group(title))
+        parser.usage = "%(prog)s [flags]"
+    order = {name: place for place, name in enumerate(group_of)}
+    for field in sorted(fields(settings), key=lambda field: order.get(field.name, 0)):
         kind, text, *spellings = get_args(hints[field.name])
         kind = _members(kind)[-1]
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
@@ -46,14 +51,15 @@ def parse_words(settings: Any, words: Sequence[str], program: str | None = None)
         if field.name in getattr(settings, "positional", ()):
             parser.add_argument(field.name, **{k: v for k, v in options.items() if k not in ("metavar", "action")})
         else:
-            parser.add_argument(flag(field.name), *spellings, required=field.default is MISSING, **options)
+            group = group_of.get(field.name, parser)
+            group.add_argument(flag(field.name), *spellings, required=field.default is MISSING, **options)
     flags = vars(parser.parse_args(_normalised(words, switches)))
     del flags["local_rank"]
     return flags
 
 
 def _normalised(words: Sequence[str], switches: set[str]) -> list[str]:
-    """--batch_size is --batch-size, and the tutorials' `--amp False` is --no-amp."""
+    """Turn --batch_size into --batch-size, and the tutorials' `--amp False` into --no-amp."""
     result: list[str] = []
     for given_word in words:
         word = re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), given_word)
@@ -66,14 +72,14 @@ def _normalised(words: Sequence[str], switches: set[str]) -> list[str]:
 
 
 def field_names(settings: Any) -> dict[str, str]:
-    """Each field's name by every spelling of its flag, with underscores and without the dashes in front."""
+    """Return each field's name by every spelling of its flag, with underscores and without the dashes in front."""
     hints = get_type_hints(settings, include_extras=True)
     spellings = {field.name: (field.name, *get_args(hints[field.name])[2:]) for field in fields(settings)}
     return {one.lstrip("-").replace("-", "_"): name for name, own in spellings.items() for one in own}
 
 
 def given(settings: Any) -> dict[str, Any]:
-    """The fields that were set, also to their defaults. Without `from_plain`, that is those that differ from them."""
+    """Return the fields that were set. Unless `from_plain` made the settings, those are the ones that differ."""
     names = getattr(settings, "_given", None) or [
         f.name for f in fields(settings) if getattr(settings, f.name) != f.default
     ]
@@ -85,12 +91,12 @@ def with_changes(settings: T, **changes: Any) -> T:
 
 
 def part_of(kind: type[T], values: Mapping[str, Any]) -> T:
-    """Settings from those of `values` that they have a field for."""
+    """Make settings from those of `values` that they have a field for."""
     return from_plain(kind, {name: value for name, value in values.items() if name in _hints(kind)})  # type: ignore[arg-type]
 
 
 def to_plain(value: Any) -> Any:
-    """Settings as what JSON and a checkpoint can hold."""
+    """Turn settings into what JSON and a checkpoint can hold."""
     if is_dataclass(value):
         return {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, tuple | list):
@@ -99,11 +105,11 @@ def to_plain(value: Any) -> Any:
 
 
 def from_plain(settings: type[T], values: Mapping[str, Any]) -> T:
-    """The inverse of `to_plain`. It also takes what people write: text for a number, one value for a tuple."""
+    """Make settings from plain values, or from what people write: text for a number, one value for a tuple."""
     hints = _hints(settings)  # type: ignore[arg-type]
     if unknown := [name for name in values if name not in hints]:
         raise UserError(f"There is no option {', '.join(unknown)}. There are: {', '.join(hints)}.")
-    made = settings(**{name: _converted(name, hints[name], value) for name, value in values.items()})
+    made = settings(**{name: converted(name, hints[name], value) for name, value in values.items()})
     object.__setattr__(made, "_given", list(values))
     return made
 
@@ -123,11 +129,12 @@ _hints = cache(get_type_hints)
 
 
 def _members(kind: Any) -> list[Any]:
-    """Of a union, the last is what its flag takes."""
+    """List the types of a union, None aside. The last is what its flag takes."""
     return [m for m in (get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]) if m is not NoneType]
 
 
-def _converted(name: str, kind: Any, value: Any) -> Any:
+def converted(name: str, kind: Any, value: Any) -> Any:
+    """Convert the value of the option `name` to its annotated type."""
     members, is_list = _members(kind), isinstance(value, tuple | list)
     kind = next((member for member in members if (get_origin(member) is tuple) == is_list), members[-1])
     if value is None or is_dataclass(value):
@@ -136,7 +143,7 @@ def _converted(name: str, kind: Any, value: Any) -> Any:
         item = get_args(kind)[0]
         if isinstance(value, str) and item not in (str, Path):  # "8,16 24,32"
             value = value.split() if get_origin(item) is tuple else value.replace(",", " ").split()
-        items = tuple(_converted(name, item, one) for one in (value if isinstance(value, tuple | list) else [value]))
+        items = tuple(converted(name, item, one) for one in (value if isinstance(value, tuple | list) else [value]))
         return items[0] if len(items) == 1 and item in members else items
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise UserError(f"{flag(name)} must be one of {', '.join(get_args(kind))}, not {value}.")

@@ -24,9 +24,9 @@ from backbone import (
 )
 from backbone.layers import NormLayer
 from data_utils.errors import UserError
-from faster_rcnn.downloads import Download
 from faster_rcnn.extras import import_extra
 from faster_rcnn.model_settings import ModelSettings
+from faster_rcnn.weights.downloads import Download
 from network_files import ConvFCHead, RPNHead, TwoMLPHead
 from network_files.box_heads import ShortcutMLPHead
 from train_utils.recipe import Recipe
@@ -212,7 +212,7 @@ def find_preset(name: str) -> Preset:
 
 
 def coco_weights(name: str, otherwise: str) -> tuple[str, dict[str, Tensor]]:
-    """As `Download.load`."""
+    """Load a preset's published COCO weights, as `Download.load` does."""
     if (download := find_preset(name).coco) is None:
         having = ", ".join(name for name, record in PRESETS.items() if record.coco)
         raise UserError(f"There are no COCO weights for {name}. Choose one of {having}; or {otherwise}.")
@@ -220,12 +220,12 @@ def coco_weights(name: str, otherwise: str) -> tuple[str, dict[str, Tensor]]:
 
 
 def preset(name: str, **changes: Any) -> ModelSettings:
-    """The named model's settings, with those of `changes` that are not None."""
+    """Return the named model's settings, with those of `changes` that are not None."""
     return find_preset(name).settings.changed(**changes)
 
 
 def presets_with(tensors: Any) -> list[str]:
-    """The presets that a state dict could be from."""
+    """List the presets that a state dict could be from."""
     return [name for name, record in PRESETS.items() if all(key in tensors for key in record.tensors)]
 
 

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from data_utils.errors import UserError
 from data_utils.settings import DataSettings
 from faster_rcnn.model_settings import Norm, RoIPool
-from faster_rcnn.options import flag, require_at_least
+from faster_rcnn.options import flag, given, require_at_least
+from faster_rcnn.own_models import is_model_file
 from train_utils.recipe import Augmentation
 from train_utils.run_folder import newest_weights, weights_file
 
@@ -44,7 +45,7 @@ class DetectionSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
-    """Where and how a run goes on. None of this changes what it learns."""
+    """Says where and how a run goes on. None of this changes what it learns."""
 
     device: Annotated[str | None, "cpu, cuda, cuda:1, mps, or several GPUs as 0,1 (default: CUDA if usable)"] = None
     amp: Annotated[bool | None, "automatic mixed precision (float16) on a GPU (default: on)"] = None
@@ -59,9 +60,32 @@ class RunOptions:
 class TrainSettings(RunOptions, DetectionSettings, DataSettings):
     """Train a detector. Flags beat --config, which beats the recipe; the run's config.json records the result."""
 
+    flag_groups: ClassVar = (
+        ("most used", ("data_path", "epochs", "time_limit", "model", "init", "device", "output_dir", "resume")),
+        ("data", (
+            "year", "classes", "only", "rename", "train_split", "val_split", "skip_bad_files",
+            "unlabelled_as_background",
+        )),
+        ("recipe", (
+            "recipe", "batch_size", "accumulate", "optimizer", "lr", "momentum", "wd", "lr_steps", "lr_step_size",
+            "lr_gamma", "trainable_layers", "augment", "patience", "seed", "start_epoch", "aspect_ratio_group_factor",
+        )),
+        ("model", (
+            "min_size", "max_size", "anchor_sizes", "aspect_ratios", "norm", "norm_eps", "roi_pool", "nms_threshold",
+            "proposals", "max_detections",
+        )),
+        ("any other setting", ("config", "set")),
+        ("speed and logs", ("amp", "compile", "workers", "checkpoint_minutes", "print_freq", "tensorboard")),
+        ("as in torchvision's scripts", ("sync_bn", "world_size", "dist_url", "num_classes", "test_only")),
+    )  # fmt: skip
+
+    set: Annotated[
+        tuple[str, ...] | None, "KEY=VALUE for any field of ModelSettings or Recipe, such as rois=256 or ema=false"
+    ] = None
     config: Annotated[Path | None, "read flags from a YAML file, or from a run's config.json"] = None
     model: Annotated[
-        str | None, "a preset such as dinov2_fpn or resnet50_fpn, or timm:NAME (default: chosen for the data)"
+        str | None,
+        "a preset such as resnet50_fpn, timm:NAME, or FILE.py with create_model(num_classes) (default: by the data)",
     ] = None
     init: Annotated[str | None, "pretrained weights: coco, imagenet, none, or a file (default: the recipe's)"] = None
     recipe: Annotated[
@@ -127,6 +151,19 @@ class TrainSettings(RunOptions, DetectionSettings, DataSettings):
         if self.augment and "none" in self.augment and len(self.augment) > 1:
             raise UserError("--augment takes either none or some augmentations.")
 
+    def absolute_flags(self) -> dict[str, Any]:
+        """Return the flags that are given, with absolute paths, so that they hold in any working directory."""
+        flags = given(self)
+        if is_model_file(self.model):
+            flags["model"] = Path(flags["model"]).expanduser()
+        return {name: _absolute(value) for name, value in flags.items()}
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [*map(_absolute, value)]
+    return str(value.resolve()) if isinstance(value, Path) else value
+
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsSettings(DetectionSettings):
@@ -135,7 +172,9 @@ class WeightsSettings(DetectionSettings):
         "a weights file, a run's folder, coco, or a preset's name (default: the newest run, else coco)",
         "--weights",
     ] = None
-    model: Annotated[str | None, "the preset for weights from other code, if the guess from their keys is wrong"] = None
+    model: Annotated[
+        str | None, "FILE.py that builds a model of your own; or the preset for weights from other code"
+    ] = None
     classes: Annotated[
         tuple[str, ...] | Path | None, "a JSON file of class names, for weights that do not name theirs"
     ] = None

@@ -1,119 +1,184 @@
 """The work of `validate`: a split's detections, from a model or a file, then scores and a report."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import fields, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
 from data_utils.dataset import load_for_scoring
-from data_utils.disk.naming import fresh_folder, reserved
 from data_utils.errors import BadFile, UserError
 from data_utils.image_set import ImageSet
+from data_utils.images.decoding import load_annotated
+from data_utils.io.naming import fresh_folder, reserved
 from data_utils.labelling import ClassChoice, names_of_boxes
 from data_utils.log import log
-from data_utils.pictures.images import load_annotated
 from data_utils.problems import Kind, Problem, listed, some
 from data_utils.reader import Dataset, Reader
-from data_utils.records import AnnotatedImage, Detections
+from data_utils.records import Detections
 from data_utils.settings import DataSettings
-from faster_rcnn.facts import data_facts, version_facts
 from faster_rcnn.inference.engines import Engine, load_engine
 from faster_rcnn.inference.torch_engine import TorchEngine
 from faster_rcnn.models import classes_of, configure
 from faster_rcnn.options import given, to_plain
+from faster_rcnn.own_models import OwnModel
 from faster_rcnn.report import write_report
-from faster_rcnn.saved_models import COCO_CLASSES
+from faster_rcnn.report.facts import data_facts, version_facts
 from faster_rcnn.settings import ValidateSettings as Settings
-from faster_rcnn.weights import rows_by_name
+from faster_rcnn.weights.initial import rows_by_name
+from faster_rcnn.weights.saved_models import COCO_CLASSES
 from train_utils.dataset import DetectionDataset
 from train_utils.devices import default_workers, parse_devices
 from train_utils.distributed import Group, join
 from train_utils.evaluation import Evaluation, Validator
 from train_utils.loader import Loader, Source
+from train_utils.metrics import Scores, detection_cap, read_coco_results, score, write_coco_results, write_scores
 from train_utils.progress import ProgressBar
 from train_utils.randomness import keeping_random_state
 from train_utils.run_folder import LAST
-from train_utils.scoring import Scores, detection_cap, read_coco_results, score, write_coco_results, write_scores
 
 RESULTS = Path("validation_results")
 
 
+class Split(NamedTuple):
+    """One split of a data set, with the settings that it was read by."""
+
+    where: DataSettings
+    name: str
+    data: Dataset
+
+    @property
+    def images(self) -> ImageSet:
+        return self.data.splits[self.name]
+
+
+class Results(NamedTuple):
+    """What a model has found in a split, with the data's labels."""
+
+    split: Split  # without the images that could not be loaded
+    detections: list[Detections]  # for each image
+    cap: int  # the most detections per image that count
+
+    def score(self) -> Scores:
+        return score(self.split.images, self.split.data.classes, self.detections, self.cap)
+
+
 @keeping_random_state()
-def validate(settings: Settings, module: nn.Module | None = None) -> Scores:
+def validate(settings: Settings, own: "OwnModel | None" = None) -> Scores:
+    """Score a detector or a file of detections, and write the report. `own` is a model that is given as code."""
+    with validation_job(settings) as job:
+        if isinstance(own, nn.Module):  # flags hold for this call alone
+            job.held.callback(own.to, next(own.parameters()).device)
+        if isinstance(own, nn.Module) and not settings.weights_path:
+            split = job.load_data(None)
+            engine: Engine | None = job.use_module(own, split)
+        else:
+            engine = job.load_model(own)
+            split = job.load_data(engine)
+        results = job.detect(engine, split)
+        return job.group.on_first(lambda: job.write(results.score(), results, engine))
+
+
+@contextmanager
+def validation_job(settings: Settings) -> Iterator["ValidationJob"]:
+    """Join the other processes, if torchrun has started any, for the steps of one validation."""
     if settings.output_dir and (settings.output_dir / LAST).exists():
         raise UserError(f"{settings.output_dir} holds a run, whose report would be lost. Choose another --output-dir.")
     with join(parse_devices(settings.device)) as group, ExitStack() as held:
-        if module is not None:  # the user's: flags hold for this call alone
-            held.callback(module.to, next(module.parameters()).device)
-        if module is None or settings.weights_path:
-            source = settings.detections or group.on_first(settings.weights)
-            engine = None if settings.detections else _engine(settings, source, group, module)
-            where, split, data = load_split(settings, engine)
-        else:
-            where, split, data = load_split(settings, None)
-            every = Reader(replace(where, only=())).assemble({}).classes if where.only else ()
-            classes = every if classes_of(module) == len(every) + 1 else data.classes
-            source, engine = Path(type(module).__name__), TorchEngine.of(module.to(group.device), classes, settings.amp)
-            held.callback(configure, module, engine.settings)
-            engine.settings = engine.settings.changed(**settings.model_changes())
+        yield ValidationJob(settings, group, held)
+
+
+@dataclass
+class ValidationJob:
+    """The steps of `validate`, in their order."""
+
+    settings: Settings
+    group: Group
+    held: ExitStack  # until the job ends
+    source: Path = Path()  # what is scored
+
+    def load_model(self, own: "OwnModel | None" = None, scripts: Path | None = None) -> Engine | None:
+        """Load --weights-path. Returns None if --detections are scored. `scripts` is a root script's folder."""
+        settings = self.settings
+        self.source = settings.detections or self.group.on_first(settings.weights)
+        if settings.detections:
+            return None
+        is_onnx = self.source.suffix.lower() == ".onnx"
+        device = None if is_onnx and not settings.device else self.group.device
+        options = {"model": settings.model if own is None else own, "amp": settings.amp} | settings.model_changes()
+        return load_engine(self.source, device, classes=settings.classes, scripts=scripts, **options)
+
+    def use_module(self, module: nn.Module, split: Split) -> Engine:
+        """Take a module with the weights that it has. Its labels stand for the data's classes."""
+        self.source = Path(type(module).__name__)
+        classes = split.data.classes
+        if split.where.only:
+            every = Reader(replace(split.where, only=())).assemble({}).classes
+            classes = every if classes_of(module) == len(every) + 1 else classes
+        engine = TorchEngine.of(module.to(self.group.device), classes, self.settings.amp)
+        self.held.callback(configure, module, engine.settings)
+        engine.settings = engine.settings.changed(**self.settings.model_changes())
+        return engine
+
+    def load_data(self, engine: Engine | None) -> Split:
+        """Read the split to score, and reserve the folder for the results."""
+        split = load_split(self.settings, engine)
+        folder = self.settings.output_dir
+        split.data.refuse_inside(folder or RESULTS)
+        if folder:
+            self.group.on_first(lambda: self.held.enter_context(reserved(folder)))
+        return split
+
+    def detect(self, engine: Engine | None, split: Split) -> Results:
+        """Run the model on every image of the split; or, without a model, read --detections."""
+        settings, (where, name, data) = self.settings, split
         known = engine.classes if engine else data.classes
         if settings.num_classes not in (None, len(known)):
             raise UserError(f"--num-classes is {settings.num_classes}, but there are {len(known)}: {some(known, 20)}.")
-        images: Sequence[AnnotatedImage] = data.splits[split]
-        data.refuse_inside(settings.output_dir or RESULTS)
-        if named := settings.output_dir:
-            group.on_first(lambda: held.enter_context(reserved(named)))
-        group.say("\n".join([f"Scoring {source} on {len(images)} images: {split} of {where.where}", *data.notes()]))
+        title = f"Scoring {self.source} on {len(split.images)} images: {name} of {where.where}"
+        self.group.say("\n".join([title, *data.notes()]))
 
-        cap = detection_cap(images, settings.max_detections)
+        cap = detection_cap(split.images, settings.max_detections)
         if engine is None:
             trust_ids = data.format == "COCO" and len(where.data_paths) == 1
-            detections = read_coco_results(source, images, list(data.result_labels), trust_ids=trust_ids)
+            detections = read_coco_results(self.source, split.images, list(data.result_labels), trust_ids=trust_ids)
             labels = list(data.result_labels.values())
         else:
             # A cap that training raised stays, so that both give one score. An ONNX file's cannot be changed.
             may_rise = isinstance(engine, TorchEngine) and not settings.max_detections
             cap = max(cap if may_rise else 0, engine.settings.max_detections)
-            if (most := data.splits[split].object_counts.max()) > cap:
-                group.say(f"An image has {most} objects, and the model gives at most {cap}: see --max-detections.")
-            evaluation = detect_all(engine, data.splits[split], cap, settings, group)
-            data = _without_failures(data, split, evaluation, where, group)
-            images, detections, labels = evaluation.images, evaluation.detections, labels_in(data, where, engine)
-        detections = [relabelled(one, labels) for one in detections]
+            most = split.images.object_counts.max()
+            if most > cap:
+                self.group.say(f"An image has {most} objects, and the model gives at most {cap}: see --max-detections.")
+            evaluation = detect_all(engine, split.images, cap, settings, self.group)
+            split = split._replace(data=_without_failures(data, name, evaluation, where, self.group))
+            detections, labels = evaluation.detections, labels_in(data, where, engine)
+        return Results(split, [relabelled(one, labels) for one in detections], cap)
 
-        def finish() -> Scores:
-            folder = settings.output_dir or fresh_folder(RESULTS, split)
-            scores = score(images, data.classes, detections, cap)
-            write_scores(folder, scores, split=split, skipped_files=data.skipped)
-            if engine:
-                ids = {label: id for id, label in reversed(data.result_labels.items()) if label}
-                write_coco_results(folder / "detections.json", images, [ids[k] for k in sorted(ids)], detections)
-            facts = {
-                "Scored": {"file": str(source), "split": split} | (to_plain(engine.settings) if engine else {}),
-                "Data": data_facts(where, data),
-                "Versions": version_facts(),
-            }
-            title = f"{source.name} on {where.data_name}, {split}"
-            write_report(
-                folder, title=title, scores=scores, images=images, detections=detections, history=[], facts=facts
-            )
-            log.info(f"{scores.summary()}\n\nScores: {folder / 'record_mAP.txt'}\nReport: {folder / 'report.html'}")
-            return scores
-
-        return group.on_first(finish)
+    def write(self, scores: Scores, results: Results, engine: Engine | None) -> Scores:
+        """Print the scores, and write them with the detections and the report. Only the first process calls this."""
+        (where, name, data), images, detections = results.split, results.split.images, results.detections
+        folder = self.settings.output_dir or fresh_folder(RESULTS, name)
+        write_scores(folder, scores, split=name, skipped_files=data.skipped)
+        if engine:
+            ids = {label: id for id, label in reversed(data.result_labels.items()) if label}
+            write_coco_results(folder / "detections.json", images, [ids[k] for k in sorted(ids)], detections)
+        facts = {
+            "Scored": {"file": str(self.source), "split": name} | (to_plain(engine.settings) if engine else {}),
+            "Data": data_facts(where, data),
+            "Versions": version_facts(),
+        }
+        title = f"{self.source.name} on {where.data_name}, {name}"
+        write_report(folder, title=title, scores=scores, images=images, detections=detections, history=[], facts=facts)
+        log.info(f"{scores.summary()}\n\nScores: {folder / 'record_mAP.txt'}\nReport: {folder / 'report.html'}")
+        return scores
 
 
-def _engine(settings: Settings, path: Path, group: Group, module: nn.Module | None) -> Engine:
-    model, changes = settings.model if module is None else module, settings.model_changes()
-    device = group.device if settings.device or path.suffix.lower() != ".onnx" else None
-    return load_engine(path, device, model=model, classes=settings.classes, amp=settings.amp, **changes)
-
-
-def load_split(settings: Settings, engine: Engine | None) -> tuple[DataSettings, str, Dataset]:
-    """On the run's own data, the run's choices hold unless a flag says otherwise. Its choice of classes always does."""
+def load_split(settings: Settings, engine: Engine | None) -> Split:
+    """Read the split to score. A run's choice of classes holds, and on its own data so do its other data flags."""
     names = [field.name for field in fields(DataSettings)]
     flags = {name: value for name, value in given(settings).items() if name in names}
     checkpoint = engine.checkpoint if engine else None
@@ -129,11 +194,11 @@ def load_split(settings: Settings, engine: Engine | None) -> tuple[DataSettings,
     if classes == COCO_CLASSES:
         where = _in_the_datas_words(where, names_of_boxes(reader.listing))
         reader.choice, reader.model_classes = ClassChoice(where), classes
-    return where, split, load_for_scoring(reader, split, checkpoint.record if checkpoint else None, same_place)
+    return Split(where, split, load_for_scoring(reader, split, checkpoint.record if checkpoint else None, same_place))
 
 
 def _in_the_datas_words(where: DataSettings, written: set[str]) -> DataSettings:
-    """A COCO detector is scored on the data's classes alone, and under their names: airplane is VOC's aeroplane."""
+    """Score a COCO detector on the data's classes alone, and under their names: airplane is VOC's aeroplane."""
     names = sorted(set(ClassChoice(where).of_data(written).values()))
     rows = zip(names, rows_by_name(names, COCO_CLASSES)[1:], strict=True)
     rules = [
@@ -145,7 +210,7 @@ def _in_the_datas_words(where: DataSettings, written: set[str]) -> DataSettings:
 
 
 def labels_in(data: Dataset, where: DataSettings, engine: Engine) -> list[int]:
-    """The data's label for each of the model's classes, or 0."""
+    """Return the data's label for each of the model's classes, or 0."""
     names = ClassChoice(where).of_model(engine.classes)
     return [data.classes.index(names[name]) + 1 if name in names else 0 for name in engine.classes]
 
@@ -176,7 +241,7 @@ def detect_all(engine: Engine, images: ImageSet, cap: int, settings: Settings, g
 
 def _without_failures(data: Dataset, split: str, evaluation: Evaluation, where: DataSettings, group: Group) -> Dataset:
     if evaluation.failures and not where.skip_bad_files:
-        raise UserError(f"Loading failed:{listed(evaluation.failures)}\nPut that right, or add --skip-bad-files.")
+        raise UserError(f"Loading failed:{listed(evaluation.failures)}\nFix these files, or add --skip-bad-files.")
     for failure in evaluation.failures:
         group.say(f"Skipped: {failure}")
     problems = (*data.problems, *(Problem(Kind.BAD, failure) for failure in evaluation.failures))
@@ -188,7 +253,7 @@ def _without_failures(data: Dataset, split: str, evaluation: Evaluation, where: 
 
 
 def relabelled(detections: Detections, labels: Sequence[int]) -> Detections:
-    """Label k becomes `labels[k - 1]`, and is dropped if that is 0."""
+    """Turn label k into `labels[k - 1]`, and drop the detection if that is 0."""
     new = np.array(labels, dtype=np.int64)[detections.labels - 1]
     kept = new > 0
     return replace(detections, boxes=detections.boxes[kept], scores=detections.scores[kept], labels=new[kept])

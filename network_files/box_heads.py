@@ -7,7 +7,7 @@ from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
 
 
 class TwoMLPHead(nn.Module):
-    """[R, C, 7, 7] -> [R, representation_size], by two fully connected layers."""
+    """Maps [R, C, 7, 7] crops to [R, representation_size] by two fully connected layers."""
 
     def __init__(self, in_channels: int, representation_size: int) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class ShortcutMLPHead(TwoMLPHead):
 
 
 class ConvFCHead(nn.Sequential):
-    """[R, C, 7, 7] -> [R, representation_size], by 3x3 convolutions and one fully connected layer."""
+    """Maps [R, C, 7, 7] crops to [R, representation_size] by 3x3 convolutions and one fully connected layer."""
 
     def __init__(self, channels: int, side: int, convs: int, representation_size: int, norm_layer: NormLayer) -> None:
         super().__init__(
@@ -44,7 +44,7 @@ class ConvFCHead(nn.Sequential):
 
 
 class FastRCNNPredictor(nn.Module):
-    """[R, in_channels] -> [R, K] logits and [R, K * 4] deltas. `num_classes` counts the background."""
+    """Maps [R, in_channels] to [R, K] logits and [R, K * 4] deltas. `num_classes` counts the background."""
 
     def __init__(self, in_channels: int, num_classes: int) -> None:
         super().__init__()

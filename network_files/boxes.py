@@ -38,7 +38,7 @@ def pairwise_iou(first: Tensor, second: Tensor) -> Tensor:
 
 @dataclass
 class PaddedBoxes:
-    """Each image's boxes in rows of equal length, so that the whole batch is worked on at once."""
+    """Holds each image's boxes in rows of equal length, so that the whole batch is worked on at once."""
 
     boxes: Tensor  # [N, B, 4]; zeros in the padding
     valid: Tensor  # [N, B]; False in the padding

@@ -25,18 +25,21 @@ class CachedFeatures:
     view: Tensor  # [3, 3]: a place in the image as it is now -> that in `features`
 
     def through(self, affine: Affine) -> "CachedFeatures":
-        """For a changed image. `affine` turns a place in that into the place that it had before."""
+        """Return these features for a changed image.
+
+        `affine` turns a place in that into the place that it had before.
+        """
         return CachedFeatures(self.features, self.view @ torch.tensor([*affine, (0, 0, 1)], dtype=torch.float32))
 
 
 def unpadding(size: Sequence[int], padded: Sequence[int]) -> Affine:
-    """A place in an image of `size` (height, width) -> that in the image with its padding."""
+    """Return the map from a place in an image of `size` (height, width) to that in the image with its padding."""
     y, x = size[0] / padded[0], size[1] / padded[1]
     return (x, 0, x - 1), (0, y, y - 1)
 
 
 def cached_features(targets: Sequence[Mapping[str, Any]] | None, images: ImageList) -> tuple[Tensor, ...]:
-    """The batch's [N, C, H / 16, W / 16] map, if all targets bring their part of it."""
+    """Assemble the batch's [N, C, H / 16, W / 16] map, if all targets bring their part of it."""
     if not targets or not all(KEY in target for target in targets):
         return ()
     padded, maps = images.tensors.shape[2:], []
@@ -49,7 +52,7 @@ def cached_features(targets: Sequence[Mapping[str, Any]] | None, images: ImageLi
 
 
 def _sampled(features: Tensor, places: Tensor) -> Tensor:
-    """[h, w, C] at [H, W, 2] -> [H, W, C], bilinearly; zero outside the map. `grid_sample` is slow on many channels."""
+    """Sample [h, w, C] bilinearly at [H, W, 2] places, with zeros outside. `grid_sample` is slow on many channels."""
     last = torch.tensor([features.shape[1], features.shape[0]]) - 1
     cells = ((places + 1) / 2 * (last + 1) - 0.5).clamp(torch.zeros(2), last)[:, :, None]
     corners = cells.floor() + torch.tensor([(0, 0), (1, 0), (0, 1), (1, 1)])  # [H, W, 4, 2]

@@ -112,7 +112,7 @@ def _record(outputs: dict[str, Any], name: str, _stage: nn.Module, _inputs: Any,
 
 
 class FasterRCNN(FasterRCNNBase):
-    """Faster R-CNN around any backbone, with torchvision's arguments and defaults.
+    """Builds Faster R-CNN around any backbone, with torchvision's arguments and defaults.
 
     Args:
         backbone: maps [N, 3, H, W] to a feature map, or to a dict of them from fine to coarse. Its attribute

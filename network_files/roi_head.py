@@ -32,7 +32,7 @@ class TrainingSamples(NamedTuple):
 
 
 class RoIHeads(nn.Module):
-    """Fast R-CNN (Girshick, 2015): classifies each proposal, and regresses its box.
+    """Classifies each proposal and regresses its box, as Fast R-CNN does (Girshick, 2015).
 
     `FasterRCNN` describes the arguments, with the prefix `box_`. The last three are from Gidaris and Komodakis (2015);
     refinement and voting act in inference only.

@@ -17,7 +17,7 @@ PoolMode = Literal["align", "align-max", "pool"]
 
 
 class RoIPooler(nn.Module):
-    """RoIAlign (He et al., 2017) over a feature pyramid: crops each RoI from the one level that suits its size.
+    """Crops each RoI by RoIAlign (He et al., 2017), from the one level of a feature pyramid that suits its size.
 
     A RoI of w x h pixels takes the level k, of stride 2^k, by equation 1 of Lin et al. (2017):
 

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "backbone": set(),
     "network_files": {"backbone"},
     "data_utils": set(),
-    "train_utils": {"backbone", "network_files", "data_utils"},
+    "train_utils": {"network_files", "data_utils"},
     "faster_rcnn": {"backbone", "network_files", "data_utils", "train_utils"},
 }
 OURS = {*MAY_IMPORT, "benchmarks", "tests", *(path.stem for path in ROOT.glob("*.py"))}

@@ -18,7 +18,7 @@ import torch
 from toy_data import QUICK, assert_same_weights, cli, finish, load, read_results, start
 
 import faster_rcnn
-from data_utils.disk import atomic
+from data_utils.io import atomic
 from faster_rcnn import Detector, UserError, create_model
 from faster_rcnn.training.messages import command_line
 from train_utils import devices, precision
@@ -180,7 +180,7 @@ faster_rcnn.train(output_dir="lambda", workers=1, transforms=lambda *pair: pair,
     assert_same_weights(tmp_path / "spawned/last.pth", tmp_path / "alone/last.pth")
 
 
-def test_spawned_workers_start_side_by_side_and_share_what_multiprocessing_can(tmp_path):
+def test_spawned_workers_start_side_by_side_and_share_what_multiprocessing_can(tmp_path, tmp_path_factory):
     (tmp_path / "program.py").write_text("""
 import multiprocessing, torch
 from contextlib import closing
@@ -211,7 +211,7 @@ if __name__ == "__main__":
         steps = list(loader.load("val", ([MicroBatch(0, [index], 1)] for index in range(4))))
         print(loader.workers, "workers loaded", data.loaded.value, [batch.failures for [batch] in steps])
 """)
-    (temporary := tmp_path / "temporary").mkdir()
+    temporary = tmp_path_factory.mktemp("t")  # short, since the path of a socket has a limit
     output = finish(start("program.py", cwd=tmp_path, TMPDIR=str(temporary)))
     assert "2 workers loaded 4 [(), (), (), ()]" in output and not [*temporary.glob("tmp*")]
 

@@ -1,4 +1,4 @@
-"""Batches and augmentation, the training loop with its callbacks, distribution and evaluation."""
+"""Batches and augmentation, the training loop, distribution and evaluation."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

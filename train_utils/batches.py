@@ -13,7 +13,7 @@ from train_utils.dataset import image_sizes
 
 
 def seed_for(*parts: int) -> int:
-    """A seed of its own for every combination of numbers."""
+    """Derive a seed of its own for every combination of numbers."""
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
 
 
@@ -31,7 +31,7 @@ def create_aspect_ratio_groups(dataset: Any, k: int = 0) -> list[int]:
 
 
 def grouped(groups: np.ndarray, batch_size: int, mixed: bool) -> list[np.ndarray]:
-    """Batches of positions in `groups`. What a group leaves over is `mixed` with the next group, or a short batch."""
+    """Batch the positions in `groups`. What a group leaves over is `mixed` with the next group, or is a short batch."""
     order = groups.argsort(kind="stable")
     runs = [order] if mixed else np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
     return [run[start : start + batch_size] for run in runs for start in range(0, len(run), batch_size)]
@@ -75,7 +75,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """Every image once per epoch. The order follows from the seed and the step, so a run can resume anywhere."""
+    """Draws every image once per epoch. The order follows from the seed and the step, so a run can resume anywhere."""
 
     groups: np.ndarray  # [images]
     total_batch: int
@@ -92,7 +92,7 @@ class BatchPlan:
         return [order[batches[index]] for index in random.permutation(len(batches))]
 
     def steps(self, first_step: int, most_at_once: int, rank: int, processes: int) -> Iterator[list[MicroBatch]]:
-        """Without end, one process's passes for each step. The processes share a batch however many they are."""
+        """Yield one process's passes for each step, without end. The processes share a batch however many they are."""
         first_epoch, skipped = divmod(first_step, self.steps_per_epoch)
         for epoch in count(first_epoch):
             for batch in self.epoch(epoch)[skipped if epoch == first_epoch else 0 :]:

@@ -1,7 +1,6 @@
 """Annotated images as a PyTorch data set."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,18 +8,16 @@ import torch
 from torch.utils.data import Dataset, Subset
 from torchvision.transforms.v2.functional import get_size
 
-from data_utils.dataset import load_dataset
 from data_utils.image_set import ImageSet
-from data_utils.pictures.images import load_annotated
+from data_utils.images.decoding import load_annotated
 from data_utils.records import AnnotatedImage
-from data_utils.settings import DataSettings
 from network_files import cached_features
 from train_utils.feature_cache import FeatureCache
 from train_utils.transforms import Target, Transform, on_canvas
 
 
 def target_of(image: AnnotatedImage) -> Target:
-    """What the model trains on: difficult boxes (marked in `iscrowd`) are in, COCO's crowd regions are out."""
+    """Make an image's target: difficult boxes (marked in `iscrowd`) are in, COCO's crowd regions are out."""
     single = ~image.crowd
     target = {
         "boxes": torch.tensor(image.boxes[single], dtype=torch.float32),
@@ -33,7 +30,7 @@ def target_of(image: AnnotatedImage) -> Target:
 
 
 class DetectionDataset(Dataset[tuple[Any, Target]]):
-    """An item is a PIL image and its target, after `transforms`: ours, or torchvision's v2."""
+    """The images of one split. An item is a PIL image and its target, after our or torchvision's v2 `transforms`."""
 
     def __init__(self, images: ImageSet, transforms: Transform | None = None) -> None:
         self.images, self.transforms = images, transforms
@@ -54,47 +51,17 @@ class DetectionDataset(Dataset[tuple[Any, Target]]):
         return image.height, image.width
 
     def coco_index(self, index: int) -> tuple[tuple[int, int], Target]:
-        """The image's height and width, and its target, without decoding it."""
+        """Return the image's height and width, and its target, without decoding it."""
         return self.get_height_and_width(index), target_of(self.images[index])
 
     @staticmethod
     def collate_fn(batch: Iterable[tuple[Any, Target]]) -> tuple[tuple[Any, ...], ...]:
-        """A tuple of images and one of targets: their sizes differ, so they cannot be stacked."""
+        """Batch items as a tuple of images and one of targets: their sizes differ, so they cannot be stacked."""
         return tuple(zip(*batch, strict=True))
 
 
-class VOCDataSet(DetectionDataset):
-    """One split of a data set as a PyTorch `Dataset`, in any format and layout that `--data-path` takes.
-
-    An item is a PIL image and a target with [G, 4] `boxes` (x1, y1, x2, y2 in pixels), [G] `labels`, [G] `area`,
-    [G] `iscrowd` (VOC's difficult flag) and [1] `image_id`. Label k is `classes[k - 1]`.
-
-    Args:
-        voc_root: the data set's folder, or a label file.
-        year: which year of a VOCdevkit; other layouts ignore it.
-        transforms: `(image, target) -> (image, target)`, applied to each item.
-        txt_name: the split, as "train.txt" or "val".
-        classes: class names in place of the data's own.
-    """
-
-    def __init__(
-        self,
-        voc_root: str | Path,
-        year: str = "2012",
-        transforms: Transform | None = None,
-        txt_name: str = "train.txt",
-        *,
-        classes: Sequence[str] | None = None,
-    ) -> None:
-        split = txt_name.removesuffix(".txt")
-        data = load_dataset(DataSettings(data_path=Path(voc_root), year=(str(year),)), [split], classes)
-        super().__init__(data.splits[split], transforms)
-        self.classes = data.classes
-        self.class_dict = {name: label for label, name in enumerate(data.classes, start=1)}
-
-
 def image_sizes(dataset: Any) -> np.ndarray:
-    """[N, 2] width and height. A data set without `get_height_and_width` has all its images loaded for this."""
+    """Return the [N, 2] widths and heights. A data set without `get_height_and_width` has all its images loaded."""
     if isinstance(dataset, DetectionDataset):
         return dataset.images.sizes
     if isinstance(dataset, Subset) and hasattr(dataset.dataset, "get_height_and_width"):

@@ -21,7 +21,7 @@ class Card(NamedTuple):
 
 
 def parse_devices(text: str | None) -> list[torch.device]:
-    """`--device` -> one device per process. The default is CUDA if it can be used, and otherwise the CPU."""
+    """Turn --device into one device per process. The default is CUDA if it can be used, and otherwise the CPU."""
     if not text:
         if fault := cuda_fault(0):
             warn_once(f"Running on the CPU. {fault}")
@@ -45,7 +45,10 @@ def available(device: torch.device) -> torch.device:
 
 
 def cuda_fault(index: int) -> str | None:
-    """Why this PyTorch cannot use the machine's NVIDIA GPU, and the cure. None if it can, or there is none."""
+    """Explain why this PyTorch cannot use the machine's NVIDIA GPU, and the fix.
+
+    Returns None if it can, or there is none.
+    """
     if torch.cuda.is_available():
         if torch.version.hip or index >= torch.cuda.device_count() or _has_kernels(index):
             return None
@@ -67,14 +70,17 @@ def cuda_fault(index: int) -> str | None:
 
 
 def _has_kernels(index: int) -> bool:
-    """Machine code (sm_86) runs on later GPUs of its own generation, and PTX (compute_86) on all later ones."""
+    """Tell whether PyTorch runs on a GPU: machine code (sm_86) serves its generation, and PTX all later ones."""
     major, minor = torch.cuda.get_device_capability(index)
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     return any((10 * major if kind == "sm" else 0) <= int(code) <= 10 * major + minor for kind, code in built)
 
 
 def _build(card: Card) -> str:
-    """CUDA 13 needs driver 580 and drops the GPUs before Turing. CUDA 12 needs driver 525, and 12.8 for Blackwell."""
+    """Choose the PyTorch build for a card.
+
+    CUDA 13 needs driver 580 and Turing; CUDA 12 needs driver 525, and 12.8 for Blackwell.
+    """
     if card.driver >= 580 and card.capability >= 7.5:
         return "cu130"
     return "cu118" if card.driver < 525 else "cu128" if card.capability >= 10 else "cu126"
@@ -93,7 +99,7 @@ def _cards() -> list[Card]:
 
 
 def can_compile(device: torch.device) -> bool:
-    """Whether `torch.compile` works here. It needs Triton for a GPU, which Windows lacks, and a C++ compiler."""
+    """Tell whether `torch.compile` works here. It needs Triton for a GPU, which Windows lacks, and a C++ compiler."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(2, device=device))
     except RuntimeError as error:
@@ -103,12 +109,12 @@ def can_compile(device: torch.device) -> bool:
 
 
 def default_workers(device: torch.device) -> int:
-    """Loader processes. Beside a model that runs on the CPU, they would only take its cores away."""
+    """Choose the number of loader processes. Beside a model that runs on the CPU, they would only take its cores."""
     if device.type == "cpu":
         return 0
     return min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 def default_batch_size(device: torch.device) -> int:
-    """For inference."""
+    """Choose the batch size for inference."""
     return 8 if device.type == "cuda" else 1

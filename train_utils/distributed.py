@@ -30,7 +30,7 @@ class Group:
 
     @staticmethod
     def current(device: torch.device | str) -> "Group":
-        """Of a job that the caller has set up."""
+        """Return the group of a job that the caller has set up."""
         place = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else ()
         return Group(torch.device(device), *place)
 
@@ -48,7 +48,7 @@ class Group:
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in the order of their ranks."""
+        """Collect every process's value, in the order of their ranks."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -81,13 +81,13 @@ def launched() -> bool:
 
 
 def backend_for(device: torch.device) -> str:
-    """Windows has no NCCL, and gloo serves its GPUs too."""
+    """Choose the backend for a device. Windows has no NCCL, and gloo serves its GPUs too."""
     return "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
 
 
 @contextmanager
 def join(devices: list[torch.device], url: str | None = None) -> Iterator[Group]:
-    """This process's place in the job."""
+    """Join the other processes, if there are any, and yield this one's place in the job."""
     processes = int(os.environ["WORLD_SIZE"]) if launched() else 1
     device = devices[0]
     if "TORCHELASTIC_RUN_ID" in os.environ:  # ranks that were started by hand may well outlive their shell

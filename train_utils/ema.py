@@ -12,7 +12,7 @@ MEMORY = 0.1  # the average spans about this share of the steps so far, so short
 
 
 class EMA:
-    """It holds tensors and no second model, since not every model can be copied. Disabled, it holds none."""
+    """Averages a model's weights. It holds tensors and no second model, since not every model can be copied."""
 
     def __init__(self, model: nn.Module, enabled: bool = True) -> None:
         moving: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
@@ -21,7 +21,10 @@ class EMA:
         self.averages = [tensor.clone() for tensor in self.weights]
 
     def update(self, step: int, lr_factor: float) -> None:
-        """The span shrinks with the learning rate: once that has decayed, an average would only lag behind."""
+        """Move the averages towards the weights.
+
+        Their span shrinks with the learning rate, or they would only lag behind.
+        """
         if self.weights:
             decay = min(MAX_DECAY, 1 - 1 / (1 + MEMORY * step * lr_factor))
             get_ema_multi_avg_fn(decay)(self.averages, self.weights, None)
@@ -35,7 +38,7 @@ class EMA:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The model has the averages for a while."""
+        """Give the model the averaged weights for a while."""
         self.swap()
         try:
             yield
@@ -44,5 +47,5 @@ class EMA:
 
 
 def statistics(model: nn.Module) -> list[Tensor]:
-    """The buffers of the batch norms that follow the training batches."""
+    """List the buffers of the batch norms that follow the training batches."""
     return [b for module in model.modules() if getattr(module, "track_running_stats", False) for b in module.buffers()]

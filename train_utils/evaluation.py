@@ -20,13 +20,13 @@ from network_files import FasterRCNNBase
 from network_files.boxes import area, pairwise_iou
 from network_files.faster_rcnn_framework import examine
 from train_utils.batches import MicroBatch
-from train_utils.dataset import DetectionDataset
+from train_utils.dataset import DetectionDataset, target_of
 from train_utils.devices import default_batch_size
 from train_utils.distributed import Group
 from train_utils.loader import Batch, Loader, Source
+from train_utils.metrics import Scores, detection_cap, score
 from train_utils.precision import in_enough_precision
 from train_utils.progress import ProgressBar
-from train_utils.scoring import Scores, detection_cap, score
 from train_utils.transforms import Target
 
 T = TypeVar("T")
@@ -88,7 +88,10 @@ def detect(
     with_loss: bool = False,
     interrupted: Callable[[], bool] = lambda: False,
 ) -> Evaluation | None:
-    """The images of all processes, by their indices. None if any was `interrupted`. The model is left as it was."""
+    """Run the model on the batches, and collect all processes' results by image.
+
+    Returns None if any was `interrupted`.
+    """
     results: dict[int, Result] = {}
     failures: list[str] = []
     stopped = False
@@ -114,7 +117,7 @@ def detect(
 
 
 def within_memory(work: Callable[[Sequence[T]], list[R]], images: Sequence[T]) -> list[R]:
-    """`work(images)`, in halves where the GPU has no room for all of them."""
+    """Compute `work(images)`, in halves where the GPU has no room for all of them."""
     with suppress(torch.OutOfMemoryError):
         return work(images)
     if len(images) == 1:
@@ -124,7 +127,7 @@ def within_memory(work: Callable[[Sequence[T]], list[R]], images: Sequence[T]) -
 
 
 def _examine(model: nn.Module, with_loss: bool, items: Sequence[tuple[Tensor, Target, AnnotatedImage]]) -> list[Result]:
-    """Of our detectors, also what `forward` drops: the losses, and how well the proposals cover the objects."""
+    """Detect objects. For our detectors, also compute the losses, and how well the proposals cover the objects."""
     images, targets, truths = map(list, zip(*items, strict=True))
     if not isinstance(model, FasterRCNNBase):
         return list(zip(truths, map(as_detections, model(images)), repeat(None)))
@@ -138,7 +141,7 @@ def _examine(model: nn.Module, with_loss: bool, items: Sequence[tuple[Tensor, Ta
 
 
 def annotated(index: int, image: Tensor, target: Target) -> AnnotatedImage:
-    """What an item of any data set is scored against."""
+    """Make the record that an item of any data set is scored against."""
     boxes, labels = target["boxes"].cpu().double(), target["labels"].cpu().numpy()
     areas, crowd = (torch.as_tensor(target.get(key, ())).cpu().reshape(-1).numpy() for key in ("area", "iscrowd"))
     areas = areas.astype(np.float64) if len(areas) == len(labels) else area(boxes).numpy()
@@ -166,6 +169,10 @@ class Validator:
         is_plain = isinstance(self.dataset, DetectionDataset) and not self.dataset.transforms
         self._records = self.dataset.images if is_plain else None
 
+    @property
+    def is_sampled(self) -> bool:
+        return len(self.indices) < len(self.dataset)
+
     def detect(self, model: nn.Module, interrupted: Callable[[], bool] = lambda: False) -> Evaluation | None:
         self.group.share_buffers(model)
         batches = [[index] for index in self.indices]
@@ -173,7 +180,7 @@ class Validator:
             sizes = dict(zip(self.indices, self._records.sizes[self.indices].tolist(), strict=True))
             batches = same_shape_batches(model, sizes, self.batch_size)
         mine = [[MicroBatch(0, indices, 1)] for indices in batches[self.group.rank :: self.group.size]]
-        truth_of = annotated if self._records is None else lambda index, *_: self.dataset.images[index]
+        truth_of = annotated if self._records is None else self._record_of
         steps = (self.loader or Loader(self.group.device, 0, val=Source(self.dataset))).load("val", mine)
         with closing(ProgressBar("Evaluating", len(mine), show=self.group.is_first)) as bar:
 
@@ -184,6 +191,15 @@ class Validator:
                 return step[0]
 
             return detect(model, map(next_batch, steps), truth_of, self.group, self.amp, self.with_loss, interrupted)
+
+    def _record_of(self, index: int, image: Tensor, target: Target) -> AnnotatedImage:
+        """Return an image's record, unless a subclass of our data set has changed its item."""
+        record = self.dataset.images[index]
+        if type(self.dataset) is DetectionDataset:
+            return record
+        as_read = target_of(record)
+        is_as_read = all(torch.equal(target[key].cpu(), as_read[key]) for key in ("boxes", "labels"))
+        return record if is_as_read else annotated(index, image, target)
 
     def score(self, model: nn.Module, evaluation: Evaluation) -> Validation:
         images, detections, loss, _ = evaluation

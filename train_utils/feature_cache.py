@@ -19,8 +19,8 @@ from platformdirs import user_cache_path
 from torch import Tensor, nn
 from torchvision.transforms.functional import pil_to_tensor
 
-from data_utils.disk.atomic import atomic_write
 from data_utils.image_set import ImageSet
+from data_utils.io.atomic import atomic_write
 from network_files import GeneralizedRCNNTransform
 from network_files.cached_features import CachedFeatures, unpadding
 from network_files.fast.edits import checksum
@@ -33,7 +33,7 @@ HEADER_BYTES = 128  # of a .npy file
 
 
 class FeatureCache:
-    """For a `VisionTransformer` on the CPU, at the size that `transform` gives an image in evaluation."""
+    """Caches a `VisionTransformer`'s features on the CPU, at the size that `transform` gives an image in evaluation."""
 
     def __init__(self, vit: Any, transform: GeneralizedRCNNTransform) -> None:
         self.vit, self.folder = vit, user_cache_path("faster-rcnn") / "features"
@@ -68,7 +68,7 @@ class FeatureCache:
 
     @torch.no_grad()
     def compute(self, picture: Image.Image) -> Tensor:
-        """[h, w, C], as float16."""
+        """Compute a picture's [h, w, C] features, as float16."""
         return self.vit(self.transform([pil_to_tensor(picture)])[0].tensors)[0].permute(1, 2, 0).half().contiguous()
 
     def reserve(self, *wanted: tuple[ImageSet, Sequence[int]]) -> bool:
@@ -100,7 +100,7 @@ class FeatureCache:
         return len(self.reserved) == len(sizes)
 
     def _sizes(self, width: int, height: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """An image's height and width at the model's input, without and with padding."""
+        """Return an image's height and width at the model's input, without and with padding."""
         size = self.transform.size_after_resize((height, width), self.transform.min_size[0])
         return size, self.transform.size_after_padding(size)
 

@@ -2,8 +2,9 @@
 
 import multiprocessing
 import signal
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
@@ -12,18 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
-from torch.utils.data._utils import signal_handling
 from torchvision.transforms.v2.functional import get_size, pil_to_tensor, to_image
 
 from data_utils.errors import BadFile
+from data_utils.images.decoding import to_rgb
 from data_utils.log import warn_once
-from data_utils.pictures.images import to_rgb
 from data_utils.problems import count
 from train_utils.batches import MicroBatch, seed_for
 from train_utils.randomness import seed_cpu_generators
-from train_utils.spawning import ByFile, CannotBeSent, Rehearsal, pickled, starting_children
+from train_utils.spawning import ByFile, CannotBeSent, DryRunPickler, pickled, starting_children
 from train_utils.transforms import Target, Transform, corners, on_canvas, select
 
 
@@ -35,7 +34,7 @@ class Batch(NamedTuple):
 
     @staticmethod
     def of(part: MicroBatch, items: Iterable[tuple[Any, Target]], failures: Sequence[str] = ()) -> "Batch":
-        """From PIL images or tensors, and their targets."""
+        """Make a batch of PIL images or tensors, and their targets."""
         nothing = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
         batch = Batch(part, [], [], tuple(failures))
         for image, target in list(items) or [(torch.zeros(3, 64, 64), nothing)] * 2:  # batch norm needs two values
@@ -47,7 +46,10 @@ class Batch(NamedTuple):
         return batch
 
     def to(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> "Batch":
-        """Images may travel as uint8, and arrive as floats. A `stream` lets that overlap other work."""
+        """Move the batch to a device.
+
+        Images travel as uint8 and arrive as floats, and a `stream` lets that overlap other work.
+        """
 
         def moved(tensor: Tensor) -> Tensor:
             if stream is None:
@@ -57,14 +59,23 @@ class Batch(NamedTuple):
             tensor.record_stream(torch.cuda.current_stream(device))
             return tensor
 
-        images, targets = tree_map_only(Tensor, moved, (self.images, self.targets))
+        images, targets = _map_tensors(moved, [self.images, self.targets])
         if stream is not None:
             torch.cuda.current_stream(device).wait_stream(stream)
         return self._replace(images=[i / 255 if i.dtype == torch.uint8 else i for i in images], targets=targets)
 
 
+def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `function` to each tensor in nested lists, tuples and dicts."""
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_tensors(function, item) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
 def _rgb(image: Any) -> Any:
-    """A PIL image in RGB, or a [3, H, W] tensor; an array is [H, W, 3]."""
+    """Return a PIL image in RGB, or a [3, H, W] tensor. An array is taken to be [H, W, 3]."""
     if isinstance(image, Image.Image):
         return image if image.mode == "RGB" else to_rgb(image)
     return (image if isinstance(image, Tensor) else to_image(image)).as_subclass(Tensor)
@@ -120,9 +131,11 @@ class Loader:
         self._uploads = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pending: deque[tuple[_Stream, Step | None]] = deque()  # with the workers, oldest first
         self._results: Any = None
+        self._processes: list[Any] = []
+        self._child_handler: Any = None  # of SIGCHLD, while ours is in its place
 
     def load(self, source: str, steps: Iterable[Step]) -> Iterator[list[Batch]]:
-        """Each step's batches, on the device. A worker that dies is a failure of the step that was due."""
+        """Yield each step's batches, on the device. A worker that dies is a failure of the step that was due."""
         stream = _Stream(source, iter(steps))
         while True:
             self._reading = stream
@@ -133,11 +146,14 @@ class Loader:
             yield [batch.to(self.device, self._uploads) for batch in batches]
 
     def close(self) -> None:
-        results, self._results = self._results, None
-        if results is not None and self.workers:  # they ignore the request to end that they would get at exit
-            results._shutdown_workers()
-            for worker in results._workers:
-                worker.kill()
+        self._results = None  # torch then asks the workers to end, unless a traceback still holds on to it
+        for process in self._processes:  # they ignore the SIGTERM that they would get at exit
+            process.kill()
+            process.join()
+        self._processes = []
+        if self._child_handler is not None:
+            signal.signal(signal.SIGCHLD, self._child_handler)
+            self._child_handler = None
 
     def _receive(self) -> None:
         if self._results is None:
@@ -145,7 +161,8 @@ class Loader:
         try:
             batches = next(self._results)
         except (RuntimeError, OSError, EOFError):
-            if not (self.workers and (dead := wait([worker.sentinel for worker in self._results._workers], timeout=1))):
+            dead = self._processes and wait([process.sentinel for process in self._processes], timeout=1)
+            if not dead:
                 raise
             self.close()  # new workers take over from the next step
             cause = f"{count(len(dead), 'loader worker')} died, perhaps for lack of memory; try fewer --workers"
@@ -154,7 +171,7 @@ class Loader:
         self._pending.popleft()[0].loaded.append(batches)
 
     def _requests(self, unanswered: Sequence[tuple[_Stream, Step | None]]) -> Iterator[Request]:
-        """The DataLoader takes one whenever it hands out a result. It goes to the stream that is being read."""
+        """Yield a request whenever the DataLoader hands out a result. Each is for the stream that is being read."""
         yield from ((stream.source, step) for stream, step in unanswered)
         while True:
             self._pending.append((self._reading, step := next(self._reading.steps, None)))
@@ -165,7 +182,7 @@ class Loader:
         starting: AbstractContextManager[None] = nullcontext()
         if self.workers and (method := multiprocessing.get_start_method()) != "fork":
             try:
-                starting, sources = starting_children(pickled(sources, Rehearsal)), ByFile(sources)
+                starting, sources = starting_children(pickled(sources, DryRunPickler)), ByFile(sources)
             except CannotBeSent as error:
                 warn_once(f"Loading without workers, since the data or its transforms cannot be sent: {error}.")
                 self.workers = 0
@@ -173,12 +190,13 @@ class Loader:
                 multiprocessing.set_forkserver_preload([__name__])
         options: dict[str, Any] = {"num_workers": self.workers, "pin_memory": self.device.type == "cuda"}
         options |= {"collate_fn": _unchanged, "worker_init_fn": _ignore_stop_signals}
+        others = multiprocessing.active_children()
         with starting:
             self._results = iter(DataLoader(sources, None, sampler=self._requests([*self._pending]), **options))
-        if getattr(self._results, "_worker_pids_set", False):
-            # Or torch would report a worker's death from a signal handler, perhaps half-way through an update.
-            signal_handling._remove_worker_pids(id(self._results))
-            self._results._worker_pids_set = False
+        self._processes = [process for process in multiprocessing.active_children() if process not in others]
+        if self.workers and hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+            # Or torch would report a worker's death from its signal handler, perhaps half-way through an update.
+            self._child_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
 @dataclass
@@ -195,6 +213,6 @@ def _unchanged(batches: Any) -> Any:
 
 
 def _ignore_stop_signals(_worker: int) -> None:
-    """Ctrl-C and job schedulers signal every process. The main one needs its workers until it has saved."""
+    """Keep a worker alive through Ctrl-C and SIGTERM, since the main process needs it until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,126 +1,140 @@
-"""The training loop. It makes updates and counts them; schedules, scores, checkpoints and logs are callbacks."""
+"""The training loop: schedule, forward, backward, update, evaluate, save."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
+from threading import Event
 from typing import Any
 
-from torch import nn
-
-from data_utils.problems import listed
-from train_utils.evaluation import Validation
+from data_utils.log import warn_once
+from train_utils.console import Console
+from train_utils.ema import EMA
+from train_utils.evaluation import Validator
 from train_utils.loader import Batch
-from train_utils.step import Trainer
-from train_utils.stop_signals import DataLost
+from train_utils.safeguards import Guard
+from train_utils.saving import Checkpoints
+from train_utils.schedule import Schedule
+from train_utils.state import State
+from train_utils.step import Signals
+from train_utils.stop_signals import Stopped
+from train_utils.time_limit import Clock
 
-
-@dataclass
-class Progress:
-    """How far a run has come. A checkpoint stores it."""
-
-    step: int = 0  # steps taken
-    position: float = 0  # in the schedule, in epochs
-    recorded_step: int = 0  # the steps that `history` covers
-    loss_sums: dict[str, float] = field(default_factory=dict)  # since then
-    loss_count: int = 0
-    history: list[dict[str, float | None]] = field(default_factory=list)  # the rows of results.csv
-    step_history: list[dict[str, float]] = field(default_factory=list)  # mean losses of ever longer runs of steps
-    best_ap: float = -1
-    evaluations_since_best: int = 0
-    score_threshold: float | None = None  # the best one at the last evaluation
-    seconds: float = 0
-    seconds_evaluating: float = 0
-    seconds_to_end: float = 0  # what an epoch's end with an evaluation takes
-    val_images: int | None = None  # how many are scored, once a time limit has settled it
+SCORE_COLUMNS = ("AP", "AP50", "AP75", "mAP_11point", "mAP_allpoint")
+EVENTS = ("on_step_end", "on_epoch_end", "on_train_end")  # the methods that a callback may have
 
 
 @dataclass(kw_only=True)
-class State(Progress):
-    """What a callback is given. It may set `stop`, which ends the run after one more evaluation."""
+class Loop:
+    """Trains until the schedule ends, patience runs out, or a callback sets `state.stop`."""
 
-    trainer: Trainer
-    steps_per_epoch: int
-    metrics: dict[str, Any] = field(default_factory=dict)  # the step's losses, or the epoch's row
-    stop: bool = False
-    batches: Sequence[Batch] = ()  # the step's, in this process
-    signals: dict[str, float] = field(default_factory=dict)  # set before a step; after it, summed over the processes
-    finite: bool = True  # whether the step has changed the weights
-    skip_validation: bool = False
-    validation: Validation | None = None  # the epoch's, if it had one
+    schedule: Schedule
+    ema: EMA
+    validator: Validator
+    checkpoints: Checkpoints
+    clock: Clock
+    guard: Guard
+    console: Console
+    interrupted: Event  # set by Ctrl-C
+    callbacks: Sequence[Any] = ()  # the user's
+    loggers: Sequence[Any] = ()  # callbacks that write the epoch's row, after the user's have added to it
 
-    @property
-    def model(self) -> nn.Module:
-        return self.trainer.model
+    def fit(self, state: State, steps: Iterable[Sequence[Batch]]) -> None:
+        """Run the remaining epochs. `steps` yields each step's batches, over all epochs, from `state.step` on."""
+        while not state.stop or state.step > state.recorded_step:
+            done = state.step % state.steps_per_epoch
+            only_lacks_evaluation = done == 0 and state.step > state.recorded_step  # a resumed run may
+            if not (state.stop or only_lacks_evaluation):
+                self.train_epoch(state, islice(steps, state.steps_per_epoch - done))
+            self.end_epoch(state)
+        notify(self.callbacks, "on_train_end", state)
 
-    @property
-    def is_first(self) -> bool:
-        """Whether this is the process that writes files."""
-        return self.trainer.group.is_first
+    def train_epoch(self, state: State, steps: Iterable[Sequence[Batch]]) -> None:
+        self.clock.start_epoch(state)
+        for batches in steps:
+            lr_factor = self.schedule.prepare_step(state)
+            signals = Signals(state.stop, self.interrupted.is_set(), self.clock.share_of_next_step(state))
+            with self.schedule.input_size(state):
+                signals = train_step(state, batches, self.guard, signals)
+            if state.finite:
+                self.ema.update(state.step - 1, lr_factor)
+            self.clock.end_step()
+            self.schedule.advance(state, signals.share)
 
-    @property
-    def epoch(self) -> int:
-        """That of the last step, from 1."""
-        return -(-self.step // self.steps_per_epoch)
+            all_stop = signals.stop > 0 or self.schedule.is_over(state)
+            state.stop |= all_stop
+            self.console.show(state)
+            notify(self.callbacks, "on_step_end", state)
+            if signals.interrupted:
+                raise Stopped("")
+            self.checkpoints.save_if_due(state)
+            # One process's wish to stop reaches the others with the next step.
+            if all_stop or (state.stop and state.trainer.group.size == 1):
+                break
 
-    @property
-    def lr(self) -> float:
-        return self.trainer.optimizer.param_groups[0]["lr"]
+    def end_epoch(self, state: State) -> None:
+        self.console.end_epoch()
+        state.metrics = {"epoch": state.epoch, **state.mean_losses(), "val_loss": None, "lr": state.lr}
+        state.metrics |= dict.fromkeys(SCORE_COLUMNS)
+        state.validation = None
+        if self.clock.allows_evaluation(state):
+            self.checkpoints.save_last(state)  # first, so that a failure in evaluation costs nothing
+            self.evaluate(state)
+        if self.validator.is_sampled:
+            state.metrics["val_sample"] = len(self.validator.indices) if state.validation else None
+        state.metrics |= {"step": state.step, "minutes": self.clock.seconds / 60}
+        state.count_epoch()
+        state.stop |= self.schedule.is_over(state)
 
-    def mean_losses(self) -> dict[str, float | None]:
-        """Of the epoch so far."""
-        sums = {"loss": 0.0} | self.loss_sums
-        return {name: total / self.loss_count if self.loss_count else None for name, total in sums.items()}
-
-
-def fit(state: State, steps: Iterable[Sequence[Batch]], callbacks: Sequence[Any]) -> None:
-    """Train until a callback stops it. `steps` goes on over all epochs, from `state.step`."""
-    notify(callbacks, "on_train_start", state)
-    while not state.stop or state.step > state.recorded_step:
-        done = state.step % state.steps_per_epoch
-        if not state.stop and (done or state.step == state.recorded_step):  # or it resumes just before an evaluation
-            run_steps(state, islice(steps, state.steps_per_epoch - done), callbacks)
-        state.metrics = {"epoch": state.epoch} | state.mean_losses() | {"val_loss": None, "lr": state.lr}
-        notify(callbacks, "on_validation", state)  # adds the scores
-        state.metrics["step"] = state.step
-        state.history.append(state.metrics)
-        state.recorded_step, state.loss_sums, state.loss_count = state.step, {}, 0
-        notify(callbacks, "on_epoch_end", state)
+        notify(self.callbacks, "on_epoch_end", state)
+        _keep_only_numbers(state.metrics)
+        notify(self.loggers, "on_epoch_end", state)
+        if state.validation:
+            self.checkpoints.save_epoch(state)
         state.stop = any(state.trainer.group.gather(state.stop))
-    notify(callbacks, "on_train_end", state)
+
+    def evaluate(self, state: State) -> None:
+        """Score the averaged weights on the validation images, and keep track of the best AP."""
+        with self.ema.applied():
+            evaluation = self.validator.detect(state.model, self.interrupted.is_set)
+        if evaluation is None:
+            raise Stopped("")
+        self.guard.excuse(evaluation.failures, too_many=len(evaluation.failures) > len(evaluation.images))
+        state.validation = self.validator.score(state.model, evaluation)
+
+        scores = state.validation.scores
+        state.metrics |= {name: (scores.coco | scores.voc).get(name) for name in SCORE_COLUMNS}
+        state.metrics["val_loss"] = state.validation.loss
+        state.score_threshold = scores.best_threshold
+        ap = scores.coco["AP"] or 0
+        state.evaluations_since_best = 0 if ap > state.best_ap else state.evaluations_since_best + 1
+        state.best_ap = max(ap, state.best_ap)
 
 
-def run_steps(state: State, steps: Iterable[Sequence[Batch]], callbacks: Sequence[Any]) -> None:
-    for state.batches in steps:
-        state.signals = {"stop": state.stop}
-        notify(callbacks, "on_step_start", state)
-        losses, state.finite, state.signals = state.trainer.step(state.batches, state.signals)
-        if state.signals.get("veto"):
-            failures = state.trainer.group.gather([failure for batch in state.batches for failure in batch.failures])
-            raise DataLost(listed([failure for own in failures for failure in own]))
-        state.step += 1
-        state.metrics = {"loss": sum(losses.values())} | losses
-        if state.finite:
-            state.loss_sums |= {name: state.loss_sums.get(name, 0) + loss for name, loss in state.metrics.items()}
-            state.loss_count += 1
-            _record_step(state)
-        state.stop |= state.signals["stop"] > 0
-        notify(callbacks, "on_step_end", state)
-        # One process's wish to stop reaches the others with the next step.
-        if state.signals["stop"] or (state.stop and state.trainer.group.size == 1):
-            break
-
-
-def _record_step(state: State) -> None:
-    """A row covers a hundredth of the steps so far, so that even a million of them make few rows."""
-    rows, values = state.step_history, state.metrics | {"lr": state.lr}
-    if not rows or rows[-1]["steps"] >= state.step / 100:
-        rows.append({"steps": 0})
-    row, count = rows[-1], rows[-1]["steps"] + 1
-    row |= {name: row.get(name, 0) + (value - row.get(name, 0)) / count for name, value in values.items()}
-    row |= {"step": state.step, "steps": count}
+def train_step(state: State, batches: Sequence[Batch], guard: Guard, signals: Signals) -> Signals:
+    """Make one update and count it. Returns the `signals`, summed over the processes."""
+    state.batches = batches
+    if not state.model.training:  # a callback may have left it so
+        state.model.train()
+    signals = signals._replace(lost_data=guard.has_lost_data(state))
+    outcome = state.trainer.step(batches, signals)  # forward, backward, update
+    if outcome.signals.lost_data:
+        guard.raise_data_lost(state)
+    state.count_step(outcome.losses, outcome.finite)
+    guard.check_finite(state)
+    return outcome.signals
 
 
 def notify(callbacks: Sequence[Any], event: str, state: State) -> None:
     for callback in callbacks:
         if hasattr(callback, event):
             getattr(callback, event)(state)
+
+
+def _keep_only_numbers(metrics: dict[str, Any]) -> None:
+    """Turn what callbacks have added to an epoch's row into plain numbers, which a checkpoint can hold."""
+    for name, value in list(metrics.items()):
+        del metrics[name]
+        try:
+            metrics[str(name)] = value if value is None or type(value) is int else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            warn_once(f"`state.metrics` takes numbers, so {name!r} is left out.")

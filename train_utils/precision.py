@@ -39,7 +39,7 @@ def float16_works(model: Any, images: Sequence[Tensor]) -> bool:
     device = images[0].device
 
     def features(amp: bool) -> list[Tensor]:
-        """With the same random draws each time, and leaving the batch-norm statistics as they are."""
+        """Compute the features with the same random draws each time, and keep the batch-norm statistics."""
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if model.training]
         with torch.random.fork_rng([device] * (device.type == "cuda")), autocast(device, amp):
             if isinstance(model, FasterRCNNBase):
@@ -57,7 +57,7 @@ def float16_works(model: Any, images: Sequence[Tensor]) -> bool:
 
 
 def in_enough_precision(work: Callable[[], T], device: torch.device, amp: bool) -> T:
-    """`work()`, which runs a detector: in mixed precision if `amp`, and again in float32 if that has overflowed."""
+    """Call `work`, which runs a detector: in mixed precision if `amp`, and again in float32 if that has overflowed."""
     if amp and has_float16(device):
         with suppress(NotFinite), autocast(device, amp):
             return work()

@@ -12,7 +12,7 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
-    """With `every`, it is a line after that many steps, on a terminal too."""
+    """Shows a job's progress. With `every`, it prints a line after that many steps, on a terminal too."""
 
     def __init__(
         self, title: str, total: int | None, done: int = 0, show: bool = True, every: int | None = None
@@ -44,7 +44,7 @@ class ProgressBar:
         log.info(f"{self._title}: {place}  {self._note}".rstrip())
 
     def close(self) -> None:
-        """A job with something to note ends in a line; a short side job just vanishes."""
+        """Remove the bar. A job with something to note ends in a line, and a short side job just vanishes."""
         self._bar.close()
         if self._lines and self._note:
             self._print_line()

@@ -46,7 +46,7 @@ class Recipe:
     augment: tuple[Augmentation, ...] = ("hflip",)
     aspect_ratio_group_factor: int = 3
     fit_input_size: bool = False  # to the data's small objects, unless a size is given
-    fit_augmentation: bool = False  # vertical flips and quarter turns are added for images that have no up
+    fit_augmentation: bool = False  # vertical flips and quarter turns are added where they suit the images
     polish_boxes: bool = False  # the model refines its boxes and lets them vote, and its NMS threshold fits the data
     one_size_per_batch: bool = False  # of several `min_size` values, so that no pixel is spent on padding
     first_size: float = 1  # the input starts at this share of its size, and grows to all of it
@@ -57,13 +57,18 @@ class Recipe:
     patience: int | None = None
     seed: int = 0
 
+    @property
+    def chooses(self) -> bool:
+        """Whether `faster_rcnn.auto` fills in the settings that the user leaves open."""
+        return self.name == "tuned" or self.fit_input_size or self.fit_augmentation or self.polish_boxes
+
     def scaled_to(self, epochs: int) -> "Recipe":
-        """The same schedule at another length."""
+        """Return the same schedule at another length."""
         steps = tuple(step * epochs / self.epochs for step in self.lr_steps)
         return replace(self, epochs=epochs, lr_steps=steps, frozen_until=self.frozen_until * epochs / self.epochs)
 
     def lr_factor(self, position: float, step: int) -> float:
-        """`step` counts the updates so far."""
+        """Compute the learning rate as a share of its peak. `step` counts the updates so far."""
         if self.decay == "cosine":
             decay = COSINE_FLOOR + (1 - COSINE_FLOOR) * (1 + math.cos(math.pi * min(1, position / self.epochs))) / 2
         else:
@@ -72,8 +77,9 @@ class Recipe:
         return warm_up_factor(max(by_steps, position / self.epochs / WARM_UP_SHARE)) * decay
 
     def size_factor(self, position: float, passes: float) -> float:
-        """Small images are cheap, and enough for the rough work of the start; but they teach the wrong scale.
+        """Compute the input size as a share of the full one.
 
+        Small images are cheap, and enough for the rough work of the start; but they teach the wrong scale.
         So the size is full for the last fifth of the run, and once it has made a few `passes` over the data.
         """
         grown = max(position / self.epochs / 0.8, passes / SMALL_PASSES)

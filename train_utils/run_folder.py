@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from data_utils.disk.atomic import atomic_write, newest, remove
-from data_utils.disk.files import walk
-from data_utils.disk.naming import reserved
 from data_utils.errors import UserError
+from data_utils.io.atomic import atomic_write, newest, remove
+from data_utils.io.files import walk
+from data_utils.io.naming import reserved
 from data_utils.log import log
 
 RUNS = Path("save_weights")
@@ -23,7 +23,7 @@ SECONDS_FOR_WORKERS_TO_END = 8  # the loader workers of a killed run hold its lo
 
 
 def newest_weights() -> Path:
-    """The best.pth of the run that saved last, at any depth of the default folder. Without a run, COCO."""
+    """Find the best.pth of the run that saved last, at any depth of the default folder. Without a run, return COCO."""
     saved = [RUNS / name for name in (walk(RUNS) if RUNS.is_dir() else ()) if Path(name).name in (BEST, LAST)]
     if not saved:
         log.info(
@@ -40,17 +40,17 @@ def newest_weights() -> Path:
 
 
 def is_a_name(path: Path) -> bool:
-    """Whether `path` is a bare word with no weights behind it. A data set's folder may well be called coco."""
+    """Tell whether `path` is a bare word with no weights behind it. A data set's folder may well be called coco."""
     return str(path) == path.stem and not path.is_file() and not any((path / name).exists() for name in (BEST, LAST))
 
 
 def weights_file(path: Path) -> Path:
-    """A name is left for the presets to know."""
+    """Find the file that --weights-path means. A bare name is left as it is, for the presets to know."""
     return path if is_a_name(path) else existing_weights(path)
 
 
 def existing_weights(path: Path) -> Path:
-    """A run's folder stands for its best.pth."""
+    """Check that a weights file exists. A run's folder stands for its best.pth."""
     if not newest(file := path / BEST if path.is_dir() else path).exists():
         raise UserError(f"There are no weights at {file}: the file does not exist.")
     return file

@@ -1,4 +1,4 @@
-"""Callbacks that keep bad data, a diverging loss and careless callbacks from spoiling a run."""
+"""Keeping bad data and a diverging loss from spoiling a run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from data_utils.errors import UserError
 from data_utils.log import log, warn_once
 from data_utils.problems import listed
 from train_utils.loader import Batch
-from train_utils.loop import State
+from train_utils.state import State
 from train_utils.stop_signals import DataLost
 
 MAX_SKIPS_IN_A_ROW = 5
@@ -24,22 +24,33 @@ class Guard:
     _empty_steps: int = 0
     _excused: set[str] = field(default_factory=set)
 
-    def on_step_start(self, state: State) -> None:
-        failures = [failure for batch in state.batches for failure in batch.failures]
-        self._empty_steps = 0 if any(batch.part.indices for batch in state.batches) else self._empty_steps + 1
-        state.signals["veto"] = bool(failures) and (not self.skip_bad_files or self._empty_steps >= MAX_EMPTY_STEPS)
-        self.excuse(() if state.signals["veto"] else failures)
+    def has_lost_data(self, state: State) -> bool:
+        """Tell whether this step lacks images that the run may not do without."""
         if state.step == 0 and state.is_first:
             _warn_of_other_units(state.batches[0])
+        has_images = any(batch.part.indices for batch in state.batches)
+        self._empty_steps = 0 if has_images else self._empty_steps + 1
+        failures = [failure for batch in state.batches for failure in batch.failures]
+        if failures and (not self.skip_bad_files or self._empty_steps >= MAX_EMPTY_STEPS):
+            return True
+        self.excuse(failures)
+        return False
+
+    def raise_data_lost(self, state: State) -> None:
+        """Raise `DataLost` with the failures of all processes, which must all call this."""
+        failures = state.trainer.group.gather([failure for batch in state.batches for failure in batch.failures])
+        raise DataLost(listed([failure for own in failures for failure in own]))
 
     def excuse(self, failures: Sequence[str], too_many: bool = False) -> None:
+        """Skip images that could not be loaded if --skip-bad-files allows it, and otherwise raise `DataLost`."""
         if too_many or (failures and not self.skip_bad_files):
             raise DataLost(listed(failures))
         for failure in set(failures) - self._excused:
             self._excused.add(failure)
             log.warning(f"Skipped: {failure}")
 
-    def on_step_end(self, state: State) -> None:
+    def check_finite(self, state: State) -> None:
+        """Name the images of a step that was not finite, and end the run after several in a row."""
         self._skips = 0 if state.finite else self._skips + 1
         if not state.finite:
             mine = [self.name_of(index) for batch in state.batches if batch.part.share for index in batch.part.indices]
@@ -55,25 +66,9 @@ class Guard:
 
 
 def _warn_of_other_units(batch: Batch) -> None:
-    """A model may be built for either, so neither is an error."""
+    """Warn of pixels or boxes in unusual units. A model may be built for them, so they are no error."""
     low, high = min(image.min() for image in batch.images), max(image.max() for image in batch.images)
     if low < -0.5 or high > 1.5:
         warn_once(f"Pixels run from {low:.1f} to {high:.1f}. A detector takes 0 to 1, and normalises them itself.")
     if 0 < max((target["boxes"].max() for target in batch.targets if len(target["boxes"])), default=0) <= 1:
         warn_once("All boxes of the first batch lie between 0 and 1. A detector takes them in pixels.")
-
-
-class Tidying:
-    """Comes after the user's callbacks: the model trains on, and a checkpoint can hold what they add to a row."""
-
-    def on_step_start(self, state: State) -> None:
-        if not state.model.training:
-            state.model.train()
-
-    def on_epoch_end(self, state: State) -> None:
-        for name, value in list(state.metrics.items()):
-            del state.metrics[name]
-            try:
-                state.metrics[str(name)] = value if value is None or type(value) is int else float(value)
-            except (TypeError, ValueError, RuntimeError):
-                warn_once(f"`state.metrics` takes numbers, so {name!r} is left out.")

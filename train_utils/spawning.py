@@ -24,7 +24,7 @@ class CannotBeSent(Exception):
     """A child process could not get this job."""
 
 
-class Rehearsal(pickle.Pickler):
+class DryRunPickler(pickle.Pickler):
     """Leaves out what multiprocessing sends in its own way, as a child starts: tensors, locks, shared values."""
 
     def reducer_override(self, part: Any) -> Any:
@@ -44,7 +44,7 @@ def pickled(job: object, pickler: type[pickle.Pickler] = pickle.Pickler) -> byte
 
 @contextmanager
 def starting_children(job: bytes) -> Iterator[None]:
-    """Processes that are started inside import the program only if their pickled `job` has a part of it.
+    """Let the processes that are started inside import the program only if their pickled `job` has a part of it.
 
     So a program needs a `__main__` guard only if it defines a data set, a transform or the like of its own.
     """
@@ -59,7 +59,7 @@ def starting_children(job: bytes) -> Iterator[None]:
 
 @dataclass
 class ByFile:
-    """Arrives in a child as its `content`.
+    """Sends its `content` to a child process through a file.
 
     A child reads its pipe only once it has imported PyTorch. So with more than a pipe holds, each would start only
     after the one before.

@@ -34,7 +34,10 @@ def stop_after(wait: Callable[[], None]) -> None:
 
 
 def end_with_parent() -> None:
-    """A torchrun that is killed cannot end its ranks, which would train on unseen and keep their GPUs."""
+    """Stop this process when its parent is gone.
+
+    A killed torchrun cannot end its ranks, which would keep their GPUs.
+    """
 
     def wait() -> None:
         while os.getppid() == PARENT:
@@ -45,7 +48,7 @@ def end_with_parent() -> None:
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """An event that the signals set, in place of ending the program."""
+    """Yield an event that the signals set, in place of ending the program."""
     requested = threading.Event()
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda *_: requested.set()) for number in numbers}

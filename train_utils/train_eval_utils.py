@@ -1,7 +1,7 @@
 """For a loop of your own, with any DataLoader of (images, targets), and our detectors or torchvision's."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,16 @@ from data_utils.errors import UserError
 from data_utils.records import AnnotatedImage
 from network_files.fast.acceleration import accelerate
 from train_utils.batches import MicroBatch
-from train_utils.callbacks import Console
+from train_utils.console import Console
 from train_utils.distributed import Group
 from train_utils.evaluation import annotated, detect
 from train_utils.loader import Batch
-from train_utils.loop import State, run_steps
+from train_utils.loop import train_step
+from train_utils.metrics import detection_cap, score
 from train_utils.recipe import warm_up_factor
 from train_utils.safeguards import Guard
-from train_utils.scoring import detection_cap, score
-from train_utils.step import Trainer
+from train_utils.state import State
+from train_utils.step import Signals, Trainer
 from train_utils.transforms import Target
 
 
@@ -54,10 +55,17 @@ def train_one_epoch(
     group = Group.current(device) if isinstance(model, DistributedDataParallel) else Group(torch.device(device))
     state = State(trainer=Trainer(model.train(), optimizer, group, scaler), steps_per_epoch=len(data_loader))
     console = Console(print_freq, epoch=epoch)
-    warm_up = [_WarmUp([one["lr"] for one in optimizer.param_groups])] if warmup and epoch == 0 else []
-    steps = ([batch] for batch in _batches(data_loader, group))
-    run_steps(state, steps, [*warm_up, Guard(lambda index: f"no. {index}"), console])
-    console.on_validation()
+    guard = Guard(lambda index: f"no. {index}")
+    warm_up_steps = min(1000, len(data_loader) - 1) if warmup and epoch == 0 else 0
+    full_rates = [parameters["lr"] for parameters in optimizer.param_groups]
+    for batch in _batches(data_loader, group):
+        if warm_up_steps and state.step <= warm_up_steps:
+            factor = warm_up_factor(state.step / warm_up_steps) if state.step < warm_up_steps else 1
+            for parameters, lr in zip(optimizer.param_groups, full_rates, strict=True):
+                parameters["lr"] = lr * factor
+        train_step(state, [batch], guard, Signals())
+        console.show(state)
+    console.end_epoch()
     return np.float64(state.mean_losses()["loss"]), state.lr  # which, like a tensor, has .item()
 
 
@@ -79,7 +87,7 @@ def evaluate(model: nn.Module, data_loader: Any, device: torch.device | str) -> 
     group = Group.current(device) if is_shared else Group(torch.device(device))
 
     def truth_of(index: int, image: Tensor, target: Target) -> AnnotatedImage:
-        """Named by its content, so that the repeats with which a sampler evens out the processes can be told."""
+        """Name an item by its content, to recognise the repeats with which a sampler evens out the processes."""
         truth = annotated(index, image, target)
         return replace(truth, path=Path(f"{target.get('image_id')} {float(image.sum())} {truth.boxes.sum()}"))
 
@@ -106,13 +114,3 @@ def _batches(data_loader: Any, group: Group) -> Iterator[Batch]:
         indices = [(done + place) * group.size + group.rank for place in range(len(images))]
         yield Batch.of(MicroBatch(0, indices, 1 / group.size), zip(images, targets, strict=True)).to(group.device)
         done += len(images)
-
-
-@dataclass
-class _WarmUp:
-    full: list[float]
-
-    def on_step_start(self, state: State) -> None:
-        steps = min(1000, state.steps_per_epoch - 1)
-        for group, lr in zip(state.trainer.optimizer.param_groups, self.full, strict=True):
-            group["lr"] = lr * warm_up_factor(state.step / steps) if state.step < steps else lr

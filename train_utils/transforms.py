@@ -24,26 +24,26 @@ Transform = Callable[[Any, Target], tuple[Any, Target]]
 
 
 def corners(target: Target) -> Tensor:
-    """A copy of a target's boxes as [G, 4] x1, y1, x2, y2, whatever format a `BoundingBoxes` has."""
+    """Return a copy of a target's boxes as [G, 4] x1, y1, x2, y2, whatever format a `BoundingBoxes` has."""
     boxes = target["boxes"]
     boxes = F.convert_bounding_box_format(boxes, new_format="XYXY") if isinstance(boxes, BoundingBoxes) else boxes
     return torch.as_tensor(boxes).as_subclass(Tensor).to(torch.float32, copy=True).reshape(-1, 4)
 
 
 def on_canvas(target: Target, size: Sequence[int]) -> Target:
-    """v2 transforms move only boxes that know their image's height and width."""
+    """Give a target's boxes their image's height and width, without which v2 transforms do not move them."""
     boxes = BoundingBoxes(corners(target), format="XYXY", canvas_size=tuple(size))
     return target | {"boxes": boxes} | ({"labels": torch.as_tensor(target["labels"])} if "labels" in target else {})
 
 
 def select(target: Target, kept: Tensor) -> Target:
-    """Some of a target's objects."""
+    """Keep some of a target's objects."""
     per_object = [key for key, value in target.items() if getattr(value, "shape", ())[:1] == kept.shape]
     return target | {key: target[key][kept] for key in per_object if key != "image_id"}
 
 
 def _moved(target: Target, affine: cached_features.Affine) -> Target:
-    """Cached features follow the image. `affine` turns a place in the new image into that in the old one."""
+    """Move cached features with their image. `affine` turns a place in the new image into that in the old one."""
     cached = target.get(cached_features.KEY)
     return target | {cached_features.KEY: cached.through(affine)} if cached else target
 
@@ -94,7 +94,7 @@ class RandomVerticalFlip:
 
 @dataclass
 class RandomRotation90:
-    """Rotates by 0, 90, 180 or 270 degrees, for images without an up, such as aerial or microscope photos."""
+    """Rotates by 0, 90, 180 or 270 degrees, for images that look the same when rotated, such as aerial photos."""
 
     def __call__(self, image: Any, target: Target) -> tuple[Any, Target]:
         for _ in range(random.randrange(4)):
@@ -107,7 +107,7 @@ class RandomRotation90:
 
 @dataclass
 class RandomZoom:
-    """Scale jitter: crops or pads to a random window of `closest` to `furthest` times the image's size.
+    """Crops or pads to a random window of `closest` to `furthest` times the image's size (scale jitter).
 
     The model scales whatever it is given to one size, so a small window enlarges the objects and a large one, grey
     around the picture, shrinks them. A box that the window cuts to less than `min_visible` of its area is dropped.
@@ -136,7 +136,7 @@ class RandomZoom:
 
 
 def augmentation(names: Sequence[str]) -> Compose:
-    """What `--augment` names."""
+    """Build the transforms that --augment names."""
     known: dict[str, Transform] = {
         "zoom": RandomZoom(),
         "hflip": RandomHorizontalFlip(),

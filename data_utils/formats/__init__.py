@@ -1,1 +1,1 @@
-"""The label formats: a module for each, behind the table in `table.py`."""
+"""The label formats: a module for each, behind the table in `supported.py`."""

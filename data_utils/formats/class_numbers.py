@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_utils.classes import clean_name, read_class_ids, read_classes
-from data_utils.disk.files import MAX_CONFIG_BYTES, read_json
+from data_utils.discovery.listing import Listing
+from data_utils.discovery.paths import folder_of, name_of
+from data_utils.discovery.tree import Tree
 from data_utils.errors import UserError
-from data_utils.finding.listing import Listing
-from data_utils.finding.paths import folder_of, name_of
-from data_utils.finding.tree import Tree
 from data_utils.formats.data_yaml import DataYaml
+from data_utils.io.files import MAX_CONFIG_BYTES, read_json
 
 Names = dict[int, str]
 
@@ -36,7 +36,10 @@ def is_class_list(path: str) -> bool:
 def name_numbers(
     tree: Tree, used: Mapping[str, set[float]], labels: set[str], hints: Hints, listing: Listing
 ) -> dict[str, Names]:
-    """The names for each folder of label files, given the numbers that are `used` in it. Sets the listing's classes."""
+    """Find the names for each folder of label files, given the numbers that are `used` in it.
+
+    Sets the listing's classes.
+    """
     if hints.data_yaml_error:
         raise hints.data_yaml_error
     paths = [path for path in tree.files(".names", ".labels", ".txt") if is_class_list(path) and path not in labels]
@@ -62,7 +65,10 @@ def name_numbers(
 
 
 def _from_lists(tree: Tree, paths: list[str], used: Mapping[str, set[float]]) -> dict[str, Names]:
-    """labelImg keeps a list in each folder, and adds names as they come up: one list may be the start of another."""
+    """Read the names from class lists.
+
+    labelImg keeps one in each folder, and adds to it: one may be the start of another.
+    """
     stated = _label_studio_ids(tree)
     lists = {}
     for path in paths:
@@ -82,7 +88,10 @@ def _from_lists(tree: Tree, paths: list[str], used: Mapping[str, set[float]]) ->
 
 
 def _label_studio_ids(tree: Tree) -> Names:
-    """Its classes.txt is in the order of the project's settings, and only its notes.json has the numbers."""
+    """Read Label Studio's class numbers from its notes.json.
+
+    Its classes.txt is in the order of the project's settings.
+    """
     notes = read_json(tree.root / "notes.json", MAX_CONFIG_BYTES) if "notes.json" in tree.files(".json") else {}
     try:
         return dict(sorted((int(category["id"]), clean_name(category["name"])) for category in notes["categories"]))
@@ -91,7 +100,7 @@ def _label_studio_ids(tree: Tree) -> Names:
 
 
 def _the_one_that_fits(readings: Sequence[Names], used: set[float], path: Path) -> Names:
-    """Of the ways to read a class list, that which names all numbers in use. If none does, the lines are reported."""
+    """Choose the reading of a class list that names all numbers in use. If none does, the lines are reported."""
     first, *others = [names for names in readings if used <= names.keys()] or [readings[-1]]
     for other in others:
         if doubtful := sorted(int(number) for number in used if first[int(number)] != other[int(number)]):

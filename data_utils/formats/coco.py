@@ -9,14 +9,14 @@ from typing import Any
 from pycocotools import mask as masks
 
 from data_utils.classes import clean_name, is_background
-from data_utils.disk.files import MAX_DOCUMENT_BYTES, number, read_json
+from data_utils.discovery.listing import RawObject
+from data_utils.discovery.paths import name_of
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile
-from data_utils.finding.listing import RawObject
-from data_utils.finding.paths import name_of
-from data_utils.finding.tree import Tree
-from data_utils.formats.documents import Document, Entry
 from data_utils.formats.fields import is_true, records, stated_size
+from data_utils.formats.multi_image import Document, Entry
 from data_utils.formats.shapes import around, rotated, rotation_attribute
+from data_utils.io.files import MAX_DOCUMENT_BYTES, number, read_json
 from data_utils.problems import count
 
 _EDITION = re.compile(r"instances_\w+(20\d\d)\.json")
@@ -31,7 +31,7 @@ def find(tree: Tree, files: list[str]) -> list[str]:
 
 
 def of_one_edition(files: list[str], years: Sequence[str]) -> list[str]:
-    """COCO's editions split the same images differently, so together they would leak val into train."""
+    """Keep the files of one COCO edition. Editions split the same images differently, and would leak val into train."""
     editions = {path: match[1] for path in files if (match := _EDITION.fullmatch(name_of(path)))}
     wanted = set(years) & set(editions.values()) or {max(editions.values(), default="")}
     return [path for path in files if path not in editions or editions[path] in wanted]
@@ -75,7 +75,10 @@ def parse(path: Path) -> Document:
 
 
 def _without_mask(fields: dict[str, Any]) -> dict[str, Any]:
-    """Masks are most of a COCO file, so each is let go as soon as it is parsed. It gives a box where there is none."""
+    """Drop an annotation's mask as soon as it is parsed, since masks are most of a file.
+
+    It gives a box where there is none.
+    """
     if mask := fields.pop("segmentation", None):
         fields["has_mask"] = True
         if fields.get("bbox") in (None, [], [0, 0, 0, 0]):
@@ -99,7 +102,7 @@ def _bbox_of(mask: Any) -> list[float] | None:
 
 
 def _key(id: object) -> str:
-    """The same for 7, 7.0 and "7"."""
+    """Turn an id into text, which is the same for 7, 7.0 and "7"."""
     return str(int(id) if isinstance(id, float) and id.is_integer() else id).strip()
 
 

@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from data_utils.disk.files import MAX_DOCUMENT_BYTES, read_json
+from data_utils.discovery.listing import RawObject
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile
-from data_utils.finding.listing import RawObject
-from data_utils.finding.tree import Tree
-from data_utils.formats.documents import Document, Entry
 from data_utils.formats.fields import class_name, numbers, records
+from data_utils.formats.multi_image import Document, Entry
 from data_utils.formats.shapes import centred
+from data_utils.io.files import MAX_DOCUMENT_BYTES, read_json
 
 _LIST = re.compile(rb"[^[{]*\[\s*\{")
 _SIGN = re.compile(rb'"coordinates"\s*:\s*\{|"image(filename)?"\s*:[^{}]*"annotations?"\s*:\s*\[\s*\]', re.IGNORECASE)
@@ -31,7 +31,9 @@ def parse(path: Path) -> Document:
 
 
 def _entry(image: dict[str, Any]) -> Entry:
-    """Apple's keys are imagefilename and annotation; Roboflow's and labelImg's are image and annotations."""
+    """Read one image. Apple's keys are imagefilename and annotation; Roboflow's and labelImg's are image and
+    annotations.
+    """
     fields = {key.lower(): value for key, value in image.items()}
     if not isinstance(name := fields.get("image", fields.get("imagefilename")), str):
         raise ValueError(f'{image!r:.60} has no "image"')

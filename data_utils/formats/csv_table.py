@@ -10,14 +10,14 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from data_utils.disk.files import MAX_DOCUMENT_BYTES, number, read_head, read_text
+from data_utils.discovery.listing import RawObject
+from data_utils.discovery.paths import split_named, suffix_of
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile
-from data_utils.finding.listing import RawObject
-from data_utils.finding.paths import split_named, suffix_of
-from data_utils.finding.tree import Tree
-from data_utils.formats.documents import Document, Entry
 from data_utils.formats.fields import class_name, is_true, stated_size
-from data_utils.pictures.images import IMAGE_SUFFIXES
+from data_utils.formats.multi_image import Document, Entry
+from data_utils.images.decoding import IMAGE_SUFFIXES
+from data_utils.io.files import MAX_DOCUMENT_BYTES, number, read_head, read_text
 
 # A column's names in lower case and without punctuation, the surest first.
 _COLUMNS = {
@@ -55,7 +55,7 @@ class _Layout(NamedTuple):
 
 
 def find(tree: Tree, files: list[str]) -> list[str]:
-    """A table with scores is a model's predictions."""
+    """Find the tables of labels. One with scores holds a model's predictions, and is left out."""
     layouts = ((path, _layout(tree.head(path))) for path in files)
     return [path for path, layout in layouts if layout and "score" not in layout.columns.named]
 
@@ -199,7 +199,10 @@ def _object(cells: dict[str, str], marks: str) -> RawObject:
 
 
 def _number(cell: str, what: str, marks: str) -> float:
-    """10,5 is ten and a half. With one of `marks` before three digits, a number may as well be over a thousand."""
+    """Read a number, where 10,5 is ten and a half.
+
+    With one of `marks` before three digits, it may as well be over a thousand.
+    """
     if re.fullmatch(rf"-?[1-9]\d?[{marks}]\d{{3}}", cell):
         raise ValueError(f"{what} is {cell}, with a mark for decimals or thousands; save the table as plain CSV")
     return number(cell.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", cell) else cell, what)

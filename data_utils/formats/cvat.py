@@ -6,20 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from data_utils.disk.files import MAX_DOCUMENT_BYTES, number
+from data_utils.discovery.listing import RawObject
+from data_utils.discovery.paths import split_named
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile
-from data_utils.finding.listing import RawObject
-from data_utils.finding.paths import split_named
-from data_utils.finding.tree import Tree
-from data_utils.formats.documents import Document, Entry
 from data_utils.formats.fields import class_name, is_true, numbers, read_xml, stated_size
+from data_utils.formats.multi_image import Document, Entry
 from data_utils.formats.shapes import Box, around, around_points, ellipse, joined, rotated
+from data_utils.io.files import MAX_DOCUMENT_BYTES, number
 
 _SIGN = re.compile(rb"<annotations[\s>].*<(meta[\s>]|(image|track)\s)", re.DOTALL)
 
 
 def find(tree: Tree, files: list[str]) -> list[str]:
-    """Many files that are named after images are VOC's, and are not opened."""
+    """Find CVAT's files. Where many files are named after images, they are VOC's, and are not opened."""
     return [
         path
         for path in files
@@ -55,7 +55,7 @@ def parse(path: Path) -> Document:
 
 
 def _entry(name: str, subset: str | None, size: list[float] | None, shapes: Sequence[tuple[Any, Any]]) -> Entry:
-    """Each of `shapes` is the element that has the label, and the one that has the outline."""
+    """Read one image. Each of `shapes` is the element that has the label, and the one that has the outline."""
     split = (split_named(subset) or subset) if subset and subset != "default" else None
     name = f"{subset}/{name}" if subset else name
     parts = []

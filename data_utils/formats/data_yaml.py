@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.classes import clean_name
-from data_utils.disk.files import (
+from data_utils.discovery.listing import ListedImage, Listing
+from data_utils.discovery.paths import by_ending_note, folder_of, parts_of, split_named, split_of_folder
+from data_utils.discovery.split_lists import ListReader
+from data_utils.discovery.tree import Tree, relative
+from data_utils.errors import BadFile, UserError
+from data_utils.io.files import (
     MAX_LIST_BYTES,
     is_litter,
     read_head,
     read_lines,
     read_yaml,
 )
-from data_utils.errors import BadFile, UserError
-from data_utils.finding.listing import Listing, Sample
-from data_utils.finding.paths import by_ending_note, folder_of, parts_of, split_named, split_of_folder
-from data_utils.finding.split_lists import ListReader
-from data_utils.finding.tree import Tree, relative
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -34,7 +34,7 @@ class DataYaml:
     notes: list[str] = field(default_factory=list)
 
     def folders(self, root: Path) -> list[str]:
-        """Those that hold its images and their labels, relative to `root`."""
+        """List the folders that hold the images and their labels, relative to `root`."""
         images = {folder for places in self.places.values() for one in places for folder in self._image_folders(one)}
         return sorted({relative(f, root) for folder in images for f in (folder, _label_folder(folder)) if f.is_dir()})
 
@@ -45,11 +45,11 @@ class DataYaml:
         for folder in {folder_of(line.replace("\\", "/")) for line in read_lines(place, MAX_LIST_BYTES)}:
             yield from (start / folder for start in (place.parent, self.base) if folder and _exists(start / folder))
 
-    def splits(self, listing: Listing, tree: Tree) -> dict[str, list[Sample]]:
+    def splits(self, listing: Listing, tree: Tree) -> dict[str, list[ListedImage]]:
         lists = ListReader(tree, listing, needs_annotation=False)
         splits = {}
         for name, places in self.places.items():
-            samples: list[Sample] = []
+            samples: list[ListedImage] = []
             for place in places:
                 if place.is_dir():
                     folders = (relative(folder, tree.root) for folder in (place, _label_folder(place)))
@@ -66,7 +66,7 @@ class DataYaml:
         return splits
 
     def refuse_missing(self, listing: Listing) -> None:
-        """Roboflow names all three splits, exported or not, and people merge them. Anything else is a mistake."""
+        """Refuse a split whose folder is missing. Only Roboflow's are excused: it names all three, exported or not."""
         in_splits = {sample for samples in listing.splits.values() for sample in samples}
         has_others = any(sample.source and sample not in in_splits for sample in listing.samples)
         for split, written in self.missing:
@@ -75,7 +75,7 @@ class DataYaml:
 
 
 def find_data_yaml(folder: Path) -> DataYaml | None:
-    """Under whatever name."""
+    """Find a folder's data.yaml, under whatever name."""
     top = sorted(p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES and p.is_file() and not is_litter(p.name))
     found = [path for path in top if path.stem == "data"] or [path for path in top if b"names" in read_head(path)]
     if len(found) > 1:
@@ -131,13 +131,13 @@ def _exists(path: Path) -> bool:
 
 
 def _as_written(base: Path, written: str) -> Path | None:
-    """Ultralytics also tries a path without its first "../", which is how Roboflow's exports work."""
+    """Find a path as it is written, or without its first "../" as Ultralytics does, which Roboflow's exports need."""
     places = (base / os.path.expanduser(path) for path in (written, written.removeprefix("../")))  # noqa: PTH111
     return next(filter(_exists, places), None)
 
 
 def _by_ending(base: Path, written: str) -> Path | None:
-    """The longest ending of a path that exists in `base`: its start is often another machine's."""
+    """Find the longest ending of a path that exists in `base`: its start is often another machine's."""
     parts = parts_of(written)
     for start in range(len(parts)):
         ending = "/".join(parts[start:])
@@ -149,6 +149,6 @@ def _by_ending(base: Path, written: str) -> Path | None:
 
 
 def _label_folder(images: Path) -> Path:
-    """The last "images" in the path becomes "labels"."""
+    """Return the folder of labels for a folder of images: the last "images" in its path becomes "labels"."""
     before, found, after = f"{images.as_posix()}/".rpartition("/images/")
     return Path(f"{before}/labels/{after}") if found else images

@@ -7,8 +7,8 @@ from typing import Any
 from lxml import etree
 
 from data_utils.classes import clean_name
-from data_utils.disk.files import number, read_bytes
 from data_utils.errors import BadFile
+from data_utils.io.files import number, read_bytes
 
 
 def read_xml(path: Path, limit: int) -> Any:
@@ -30,7 +30,7 @@ def records(value: object, what: str) -> list[dict[str, Any]]:
 
 
 def numbers(fields: Any, *keys: str) -> list[float]:
-    """From a JSON object or an XML element."""
+    """Read numbers from a JSON object or an XML element."""
     return [number(fields.get(key) if hasattr(fields, "get") else None, key) for key in keys]
 
 

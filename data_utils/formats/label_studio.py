@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from data_utils.disk.files import MAX_DOCUMENT_BYTES, number, read_json
+from data_utils.discovery.listing import RawObject
+from data_utils.discovery.paths import suffix_of
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile
-from data_utils.finding.listing import RawObject
-from data_utils.finding.paths import suffix_of
-from data_utils.finding.tree import Tree
 from data_utils.formats.brush import brush_box
-from data_utils.formats.documents import Document, Entry
 from data_utils.formats.fields import class_name, numbers, records, stated_size
+from data_utils.formats.multi_image import Document, Entry
 from data_utils.formats.shapes import Box, around_points, ellipse, rotated
-from data_utils.pictures.images import IMAGE_SUFFIXES
+from data_utils.images.decoding import IMAGE_SUFFIXES
+from data_utils.io.files import MAX_DOCUMENT_BYTES, number, read_json
 from data_utils.problems import count
 
 Fields = dict[str, Any]
@@ -91,7 +91,7 @@ def _path_in(address: str) -> str:
 
 
 def _annotations(task: Fields) -> list[Fields]:
-    """What people have submitted: neither skipped tasks nor a model's predictions."""
+    """Return what people have submitted: neither skipped tasks nor a model's predictions."""
     if isinstance(task.get("data"), dict):
         annotations = records(task.get("annotations") or task.get("completions") or [], '"annotations"')
         submitted = [one for one in annotations if not (one.get("was_cancelled") or one.get("skipped"))]

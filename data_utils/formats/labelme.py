@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from data_utils.disk.files import MAX_DOCUMENT_BYTES, read_json
+from data_utils.discovery.listing import Listing, RawObject
+from data_utils.discovery.pairing import Sidecar, read_sidecars
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile
-from data_utils.finding.listing import Listing, RawObject
-from data_utils.finding.pairing import Sidecar, read_sidecars
-from data_utils.finding.tree import Tree
 from data_utils.formats.fields import class_name, is_true, records, stated_size
 from data_utils.formats.shapes import Box, around_points, ellipse, joined
+from data_utils.io.files import MAX_DOCUMENT_BYTES, read_json
 
 _SIGN = re.compile(rb'"shapes"\s*:\s*\[|"imageData"\s*:')
 _WITHOUT_EXTENT = ("point", "points", "line", "linestrip")
@@ -21,7 +21,7 @@ _NO_CLASSES = ("_background_", "__background__")
 
 
 def find(tree: Tree, files: list[str]) -> list[str]:
-    """Once one file is LabelMe's, so is every one that is named after an image, also if it is broken."""
+    """Find LabelMe's files. Once one is, so is every file that is named after an image, even a broken one."""
     if not any(_SIGN.search(tree.head(path)) for path in files):
         return []
     return [path for path in files if tree.has_image_named(path) or _SIGN.search(tree.head(path))]
@@ -50,7 +50,7 @@ def parse(path: Path) -> Sidecar:
 
 
 def _box(shape: dict[str, Any]) -> Box | None:
-    """The points of a turned rectangle are its turned corners, so `direction` is not applied again."""
+    """Find a shape's box. A turned rectangle's points are its turned corners, so `direction` is not applied again."""
     kind, box = shape.get("shape_type"), around_points(shape.get("points"))
     if box is None or kind in _WITHOUT_EXTENT:
         return None

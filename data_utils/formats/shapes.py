@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from data_utils.disk.files import number
-from data_utils.finding.listing import RawObject
+from data_utils.discovery.listing import RawObject
+from data_utils.io.files import number
 
 Box = list[float]  # x1, y1, x2, y2
 
@@ -15,7 +15,7 @@ def around(xs: Sequence[float], ys: Sequence[float]) -> Box | None:
 
 
 def around_points(points: Any) -> Box | None:
-    """`points` is [[x, y], ...] as it came from a file."""
+    """Find the box around `points`, which are [[x, y], ...] as they came from a file."""
     if not isinstance(points, list) or not all(isinstance(point, list) and len(point) == 2 for point in points):
         raise ValueError(f"its points are {points!r:.60}, not a list of [x, y]")
     return around([number(x, "a point's x") for x, _ in points], [number(y, "a point's y") for _, y in points])
@@ -26,7 +26,7 @@ def centred(x: float, y: float, width: float, height: float) -> Box:
 
 
 def rotated(box: Box, degrees: float, pivot: Sequence[float] | None = None) -> Box:
-    """Around a rectangle that is turned about `pivot`, or about its centre."""
+    """Find the box around a rectangle that is turned about `pivot`, or about its centre."""
     if not degrees:
         return box
     x1, y1, x2, y2 = box
@@ -45,7 +45,10 @@ def ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float
 
 
 def rotation_attribute(value: object) -> float:
-    """CVAT's angle, in the formats that have no place for one. Users have attributes of that name too, as "left"."""
+    """Read CVAT's angle, in the formats that have no place for one.
+
+    Users have attributes of that name too, as "left".
+    """
     try:
         return number(value, "rotation")
     except ValueError:
@@ -53,7 +56,7 @@ def rotation_attribute(value: object) -> float:
 
 
 def joined(parts: Iterable[tuple[object, RawObject]]) -> list[RawObject]:
-    """Parts of one class with one key other than None are one object, such as a car on both sides of a lamp post."""
+    """Join the parts of one class that share a key other than None, such as a car on both sides of a lamp post."""
     objects: dict[tuple[object, str], RawObject] = {}
     for position, (key, part) in enumerate(parts):
         place = (position if key is None else str(key), part.name)

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.classes import clean_name, is_background
-from data_utils.disk.files import MAX_ANNOTATION_BYTES, MAX_CONFIG_BYTES, number, read_json, read_lines
+from data_utils.discovery.listing import Listing, RawObject
+from data_utils.discovery.pairing import Sidecar, read_sidecars
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile
-from data_utils.finding.listing import Listing, RawObject
-from data_utils.finding.pairing import Sidecar, read_sidecars
-from data_utils.finding.tree import Tree
 from data_utils.formats.fields import class_name, is_true, read_xml, stated_size
 from data_utils.formats.shapes import Box, around, centred, rotated, rotation_attribute
+from data_utils.io.files import MAX_ANNOTATION_BYTES, MAX_CONFIG_BYTES, number, read_json, read_lines
 
 _NO_OUTLINES = ("part", "attributes", "actions", "point", "keypoints", "line")
 LABEL_MAP, DATUMARO_META = "labelmap.txt", "dataset_meta.json"
 
 
 def find(tree: Tree, files: list[str]) -> list[str]:
-    """Broken annotations included, and not some program's settings."""
+    """Find VOC's annotation files, broken ones included, but not some program's settings."""
     return [path for path in files if tree.has_image_named(path) or re.search(rb"<annotation[\s>]", tree.head(path))]
 
 

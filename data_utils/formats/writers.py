@@ -11,11 +11,11 @@ import numpy as np
 import yaml
 from lxml import etree
 
-from data_utils.disk.atomic import atomic_folder, refuse_existing
+from data_utils.discovery.split_lists import DEFAULT_SUBSET, NO_SPLITS, training_split
 from data_utils.errors import UserError
-from data_utils.finding.split_lists import DEFAULT_SUBSET, NO_SPLITS, training_split
 from data_utils.formats.voc import DATUMARO_META, LABEL_MAP
 from data_utils.image_set import ImageSet
+from data_utils.io.atomic import atomic_folder, refuse_existing
 from data_utils.records import AnnotatedImage
 
 Format = Literal["voc", "coco", "yolo"]
@@ -178,7 +178,7 @@ def _yolo_line(image: AnnotatedImage, box: Sequence[float], label: int) -> str:
 
 
 def _without_trainval(splits: Splits) -> Splits:
-    """Where each split has its own copies, trainval would double the data. The reader makes it from train and val."""
+    """Leave trainval out where each split has its own copies: it would double the data, and the reader can make it."""
     paths = {name: {image.path for image in splits.get(name, ())} for name in ("train", "val", "trainval")}
     if paths["train"] and paths["val"] and paths["trainval"] == paths["train"] | paths["val"]:
         return {name: images for name, images in splits.items() if name != "trainval"}
@@ -213,7 +213,7 @@ def _objects(image: AnnotatedImage) -> Iterator[tuple[list[float], int, float, b
 
 
 def _short(value: float) -> float:
-    """12 for 12.0, since many VOC readers take only whole numbers."""
+    """Write 12.0 as 12, since many VOC readers take only whole numbers."""
     value = round(value, 6)
     return int(value) if value.is_integer() else value
 

@@ -4,15 +4,15 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from data_utils.disk.files import MAX_ANNOTATION_BYTES, number, read_lines
-from data_utils.disk.scan import scan
+from data_utils.discovery.listing import Listing, RawObject
+from data_utils.discovery.pairing import pair, without_spare_files
+from data_utils.discovery.paths import folder_of, split_named, stem_of
+from data_utils.discovery.tree import Tree
 from data_utils.errors import BadFile, UserError
-from data_utils.finding.listing import Listing, RawObject
-from data_utils.finding.pairing import pair, without_spare_files
-from data_utils.finding.paths import folder_of, split_named, stem_of
-from data_utils.finding.tree import Tree
 from data_utils.formats.class_numbers import Hints, is_class_list, name_numbers
 from data_utils.formats.shapes import around, centred
+from data_utils.io.files import MAX_ANNOTATION_BYTES, number, read_lines
+from data_utils.io.scan import scan
 
 _NUMBER = rb"[-+]?\.?\d[-+.,\deE]*"
 _BOX_LINE = re.compile(rb"(?m)^\W*%s([ \t]+%s){4}" % (_NUMBER, _NUMBER))
@@ -20,7 +20,7 @@ _SLACK = 0.5  # how far past the image a fraction may reach before it is taken f
 
 
 def find(tree: Tree, files: list[str]) -> list[str]:
-    """The text files that are labels, and not lists or notes. There are none unless one of them holds a box."""
+    """Find the text files that are labels, and not lists or notes. There are none unless one of them holds a box."""
 
     def holds_box(path: str) -> bool:
         return bool(_BOX_LINE.search(tree.head(path, 1024).replace(b"\0", b"")))
@@ -61,7 +61,9 @@ def read(tree: Tree, sources: list[str], hints: Hints) -> Listing:
 
 
 def mark_background(listing: Listing) -> None:
-    """YOLO gives a background image no file, and so does a person who has not got to it yet.
+    """Settle what images without a file are.
+
+    YOLO gives a background image none, and so does a person who has not got to it yet.
 
     It is background only where most images have labels: in its folder, and in its split.
     """
@@ -77,7 +79,7 @@ def mark_background(listing: Listing) -> None:
 
 
 def parse(path: Path) -> list[list[float]]:
-    """For each line that is not blank, its line number and then its numbers."""
+    """Read each line that is not blank, as its line number and then its numbers."""
     rows = []
     for line_number, line in enumerate(read_lines(path, MAX_ANNOTATION_BYTES), 1):
         try:

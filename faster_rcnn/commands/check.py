@@ -8,7 +8,7 @@ from PIL import Image
 
 from data_utils.dataset import load_for_training
 from data_utils.errors import UserError
-from data_utils.pictures.sheet import sample_sheet
+from data_utils.images.sheet import sample_sheet
 from data_utils.reader import Reader
 from data_utils.settings import DataSettings
 from data_utils.summary import describe, training_counts

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from data_utils.dataset import load_dataset
-from data_utils.disk.naming import fresh_folder
 from data_utils.errors import UserError
+from data_utils.io.naming import fresh_folder
 from data_utils.settings import DataSettings
 from data_utils.synthetic import write_demo_data
 from faster_rcnn.commands import predict

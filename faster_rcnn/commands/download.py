@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from data_utils.download import SOURCES, download
+from data_utils.public_datasets import SOURCES, download
 
 
 @dataclass(frozen=True, kw_only=True)

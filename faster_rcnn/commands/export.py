@@ -6,6 +6,6 @@ from faster_rcnn.settings import ExportSettings as Settings
 
 def run(settings: Settings) -> None:
     settings = with_changes(settings, weights_path=settings.weights())
-    from faster_rcnn.exporting.job import export
+    from faster_rcnn.exporting.export import export
 
     export(settings)

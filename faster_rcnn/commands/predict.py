@@ -2,17 +2,18 @@
 
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO, ClassVar, Literal
+from typing import Annotated, Any, BinaryIO, ClassVar, Literal
 
-from data_utils.disk.naming import fresh_folder, reserved, unused
 from data_utils.errors import UserError
+from data_utils.io.naming import fresh_folder, reserved, unused
 from data_utils.problems import count
 from data_utils.records import AnnotatedImage
 from faster_rcnn.detector import Detector
-from faster_rcnn.inference.job import Job
+from faster_rcnn.inference.outputs import OutputWriter
 from faster_rcnn.inference.sources import find_inputs, read_frames
 from faster_rcnn.options import require_at_least
 from faster_rcnn.settings import InferenceSettings
@@ -49,6 +50,15 @@ class Settings(InferenceSettings):
         if self.explain and self.tile:
             raise UserError("--explain shows one pass over the whole image, so it does not go with --tile.")
 
+    def inputs(self) -> dict[Path, Path]:
+        """Find the files to read, each with the name of its result. Earlier results are not among them."""
+        return find_inputs(self.source, [self.output_dir or PREDICTIONS, PREDICTIONS])
+
+    def detector_options(self) -> dict[str, Any]:
+        """Return the keywords for `Detector.load`."""
+        names = ("device", "classes", "model", "amp", "cuda_graph")
+        return {name: getattr(self, name) for name in names} | self.model_changes()
+
     def thresholds(self) -> float | dict[str, float] | None:
         if self.score_threshold is None:
             return None
@@ -63,38 +73,44 @@ class Settings(InferenceSettings):
 
 
 def run(settings: Settings) -> int:
-    inputs = find_inputs(settings.source, [settings.output_dir or PREDICTIONS, PREDICTIONS])
-    weights, thresholds = settings.weights(), settings.thresholds()
-    if settings.explain and weights.suffix.lower() == ".onnx":
-        raise UserError("--explain looks inside the model, so it needs a checkpoint and not an ONNX file.")
-    options = {
-        "model": settings.model,
-        "amp": settings.amp,
-        "cuda_graph": settings.cuda_graph,
-    } | settings.model_changes()
-    detector = Detector.load(weights, settings.device, classes=settings.classes, **options)
-    request = detector.request(thresholds, settings.tile, settings.only)
+    inputs = settings.inputs()
+    detector = Detector.load(settings.weights(), **settings.detector_options())
+    request = detector.request(settings.thresholds(), settings.tile, settings.only)
+    with saving_results(settings, inputs, detector) as output:
+        for frame, prediction in detector.on_frames(read_frames(inputs, settings.every, output.fail), request):
+            output.add(frame, prediction)
+    return 1 if output.failures else 0
 
+
+@contextmanager
+def saving_results(settings: Settings, inputs: dict[Path, Path], detector: Detector) -> Iterator[OutputWriter]:
+    """Yield the writer of the output folder. At the end, print a summary, and write any labelled copies."""
+    if settings.explain and not hasattr(detector.engine, "model"):
+        raise UserError("--explain looks inside the model, so it needs a checkpoint and not an ONNX file.")
     folder = settings.output_dir or fresh_folder(PREDICTIONS, settings.source[0].resolve().stem)
+    explained = detector.engine if settings.explain else None
     with reserved(folder), _new_log(folder) as lines:
         labelled: list[AnnotatedImage] | None = [] if settings.save_labels else None
-        explained = detector.engine if settings.explain else None
-        job = Job(inputs, folder, lines, settings.pictures, settings.tags, explained, labelled)
-        job.run(detector.on_frames(read_frames(inputs, settings.every, job.fail), request))
-    usual = detector.score_threshold if thresholds is None else thresholds
-    level = "their class's threshold" if isinstance(usual, dict) else f"a score of {usual:.2f}"
-    print(f"{count(job.objects, 'object')} with {level} or more in {count(job.files, 'file')}: see {folder}")
-    if job.capped:
-        print(f'{count(job.capped, "picture")} reached a cap, and may hold more: "capped" in detections.jsonl.')
-    if settings.save_labels and labelled:
+        output = OutputWriter(inputs, folder, lines, settings.pictures, settings.tags, explained, labelled)
+        with output.opened():
+            yield output
+
+    thresholds = settings.thresholds()
+    if isinstance(thresholds, dict):
+        level = "their class's threshold"
+    else:
+        level = f"a score of {detector.score_threshold if thresholds is None else thresholds:.2f}"
+    print(f"{count(output.objects, 'object')} with {level} or more in {count(output.files, 'file')}: see {folder}")
+    if output.capped:
+        print(f'{count(output.capped, "picture")} reached a cap, and may hold more: "capped" in detections.jsonl.')
+    if settings.save_labels and output.labelled:
         from data_utils.formats.writers import write_dataset
 
         labels = unused(folder / f"labelled_{settings.save_labels}")
-        losses = write_dataset(settings.save_labels, labels, detector.classes, {"all": labelled})
+        losses = write_dataset(settings.save_labels, labels, detector.classes, {"all": output.labelled})
         print(f"Labelled copies: {labels}", *(f"Not kept: {loss}" for loss in losses), sep="\n")
-    if job.failures:
-        print(f"Error: {count(len(job.failures), 'file')} could not be read; see above.", file=sys.stderr)
-    return int(bool(job.failures))
+    if output.failures:
+        print(f"Error: {count(len(output.failures), 'file')} could not be read; see above.", file=sys.stderr)
 
 
 def _new_log(folder: Path) -> BinaryIO:

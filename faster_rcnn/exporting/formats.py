@@ -22,7 +22,10 @@ Runner = Callable[[np.ndarray], Detections]
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Tracing warns of every constant, and of its own old age. The check of the finished file is what counts."""
+    """Silence tracing, which warns of every constant and of its own age.
+
+    The check of the finished file is what counts.
+    """
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         yield

@@ -4,7 +4,7 @@ The model's own `forward` takes sizes and counts as Python numbers, which a trac
 stay tensors. The layers, the anchors and the box arithmetic are the model's own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, cast
 
@@ -14,17 +14,57 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import ops
 
-from network_files import FasterRCNN, ImageList, RoIPooler
+from data_utils.errors import UserError
+from network_files import FasterRCNN, FasterRCNNBase, ImageList, RoIPooler
 from network_files.boxes import clip, sides
+from network_files.fast.guard import has_own_code, plain_class
 from network_files.nms import voted
 from network_files.roi_head import MIN_DETECTION_SIDE
 from network_files.rpn_function import MIN_PROPOSAL_SIDE, by_anchor
 
 TABLED_SIDES = 2**14
+# The methods that the graph does not call, since it has its own version of them; by the part that has them.
+_REPLACED_STEPS = {
+    "transform": ("resize", "normalize", "batch_images", "postprocess", "size_after_resize", "size_after_padding"),
+    "rpn": ("anchors", "best_anchors", "filter_proposals", "suppress", "limit_per_level"),
+    "roi_heads": ("detect", "classify", "predict", "pool", "postprocess_detections"),
+    "roi_heads.box_roi_pool": ("crop_levels",),
+}
+
+
+def refuse_own_steps(model: FasterRCNNBase) -> None:
+    """Raise a `UserError` if the user has overridden a step of inference that the graph would skip."""
+    pooler = model.roi_heads.box_roi_pool
+    skipped = [] if isinstance(pooler, RoIPooler | ops.MultiScaleRoIAlign) else [type(pooler).__name__]
+    for name, methods in _REPLACED_STEPS.items():
+        skipped += _overridden(model.get_submodule(name), methods)
+    if skipped:
+        raise UserError(
+            f"An exported graph runs your backbone and heads, but it would skip your own {' and '.join(skipped)}. "
+            "To work for any image size, it has its own version of that step, in faster_rcnn/exporting/graph.py. "
+            "--format weights works for any model."
+        )
+
+
+def own_forward_passes(model: FasterRCNNBase) -> list[str]:
+    """Name the user's `forward` methods and hooks that the graph skips. Many of those change only the losses."""
+    skipped = _overridden(model, ["stages"])
+    for part in map(model.get_submodule, ("", *_REPLACED_STEPS)):
+        skipped += _overridden(part, ["forward"])
+        if has_own_code(part):
+            skipped.append(f"hook on {plain_class(part).__name__}")
+    return skipped
+
+
+def _overridden(part: nn.Module, methods: Iterable[str]) -> list[str]:
+    """Name those of the methods that neither this project nor torchvision has defined."""
+    homes = {name: getattr(part, name).__module__ for name in methods if hasattr(part, name)}
+    ours = ("network_files.", "torchvision.")
+    return [f"{plain_class(part).__name__}.{name}" for name, home in homes.items() if not home.startswith(ours)]
 
 
 class SingleImageDetector(nn.Module):
-    """[H, W, 3] uint8 RGB -> [D, 4] boxes in its pixels, [D] scores and [D] labels."""
+    """Maps an [H, W, 3] uint8 RGB image to [D, 4] boxes in its pixels, [D] scores and [D] labels."""
 
     def __init__(self, model: FasterRCNN) -> None:
         super().__init__()
@@ -86,7 +126,7 @@ class SingleImageDetector(nn.Module):
         return best, scores[kept], labels[kept]
 
     def _predict(self, batch: Tensor, features: Mapping[str, Tensor], rois: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The RoIs in the order of their levels, with their [R, K] logits and [R, K, 4] deltas."""
+        """Return the RoIs in the order of their levels, with their [R, K] logits and [R, K, 4] deltas."""
         heads = self.model.roi_heads
         pooler: Any = heads.box_roi_pool
         if not isinstance(pooler, RoIPooler):
@@ -103,7 +143,7 @@ class SingleImageDetector(nn.Module):
 
 
 def resized(original: Tensor, min_size: int, max_size: int) -> Tensor:
-    """The model's `int(side * scale)`, without the float64 that many runtimes lack.
+    """Compute the model's `int(side * scale)`, without the float64 that many runtimes lack.
 
     That is the exact quotient rounded down, except where a whole result falls one short because `scale` was rounded
     down by more than the product's rounding makes up. A table holds that error for every side.
@@ -121,19 +161,19 @@ def resized(original: Tensor, min_size: int, max_size: int) -> Tensor:
 
 @cache
 def _rounding_errors(bound: int) -> np.ndarray:
-    """By how much of itself `bound / side` is too small as a float, times 2**53."""
+    """Tabulate the relative error by which `bound / side` is too small as a float, times 2**53."""
     ratios = ((side, *(bound / side).as_integer_ratio()) for side in range(1, TABLED_SIDES - 1))
     errors = ((bound * under - over * side) * 2**53 / (bound * under) for side, over, under in ratios)
     return np.array([0, *errors, 0], np.float32)
 
 
 def _tensor(*sizes: Any) -> Tensor:
-    """While tracing, the entries of a shape are tensors."""
+    """Stack entries of shapes, which are tensors while tracing."""
     return torch.stack(sizes)
 
 
 def _with_zero_row(rows: Tensor) -> Tensor:
-    """Of [R, 4] boxes or [R] values."""
+    """Append a row of zeros to [R, 4] boxes or to [R] values."""
     return torch.cat([rows, rows.new_zeros((1, 4) if rows.ndim == 2 else 1)])
 
 

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from data_utils.errors import UserError
-from data_utils.pictures.images import load_annotated
+from data_utils.images.decoding import load_annotated
 from faster_rcnn.extras import import_extra
 from faster_rcnn.inference.onnx_engine import OnnxEngine
-from faster_rcnn.inference.shrinking import shrunk
+from faster_rcnn.inference.sources import shrunk
 from faster_rcnn.inference.torch_engine import TorchEngine
 from faster_rcnn.settings import ValidateSettings
 from faster_rcnn.validating import detect_all, labels_in, load_split, relabelled
 from train_utils.distributed import Group
-from train_utils.scoring import score
+from train_utils.metrics import score
 
 CALIBRATION_IMAGES = 32
 SCORED_IMAGES = 500
@@ -29,8 +29,8 @@ LAYERS = ("Conv", "Gemm")
 JOINTS = ("Add", "Relu", "Clip", "MaxPool")  # between layers, so that the maps stay in int8
 
 
-class Trial:
-    """Training images to calibrate on, and validation images to score on."""
+class QuantisationData:
+    """Holds training images to calibrate on, and validation images to score on."""
 
     def __init__(self, engine: TorchEngine, data_path: Any) -> None:
         if not (data_path or (engine.checkpoint and engine.checkpoint.data)):
@@ -100,7 +100,7 @@ def quantised(graph: bytes, images: Iterable[np.ndarray]) -> bytes:
 
 
 def _network_nodes(graph: Any) -> list[str]:
-    """The layers and what joins them. Box arithmetic, and the layers that give scores and deltas, stay float."""
+    """List the layers to quantise, and what joins them. Box arithmetic and the output layers stay float."""
     hidden = {name for node in graph.node if node.op_type in (*LAYERS, *JOINTS) for name in node.input}
     widths = {weight.name: weight.dims[0] for weight in graph.initializer if len(weight.dims) > 1}
     names, maps = [], set[str]()

@@ -13,7 +13,7 @@ from faster_rcnn.model_settings import ModelSettings
 from train_utils.run_folder import weights_file
 
 if TYPE_CHECKING:
-    from faster_rcnn.checkpoint import Checkpoint
+    from faster_rcnn.weights.checkpoint import Checkpoint
 
 
 class Engine(Protocol):
@@ -28,11 +28,16 @@ class Engine(Protocol):
     def __call__(
         self, pictures: Sequence[Image.Image], lowest_score: float = 1, nms_threshold: float | None = None
     ) -> list[Detections]:
-        """Everything down to the model's own threshold, or to `lowest_score` if that is lower. Safe under threads."""
+        """Detect down to the model's own threshold, or to `lowest_score` if that is lower. This is thread-safe."""
 
 
 def load_engine(
-    path: Path, device: Any, *, classes: str | os.PathLike[str] | Sequence[str] | None = None, **options: Any
+    path: Path,
+    device: Any,
+    *,
+    classes: str | os.PathLike[str] | Sequence[str] | None = None,
+    scripts: Path | None = None,
+    **options: Any,
 ) -> Engine:
     """Load a weights file or an ONNX file. The arguments are those of `Detector.load`."""
     path, device = weights_file(path), None if device is None else str(device)
@@ -42,4 +47,4 @@ def load_engine(
         return OnnxEngine(path, device, **options)
     from faster_rcnn.inference.torch_engine import TorchEngine
 
-    return TorchEngine.load(path, device, class_names(classes), **options)
+    return TorchEngine.load(path, device, class_names(classes), scripts=scripts, **options)

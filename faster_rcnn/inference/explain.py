@@ -56,7 +56,7 @@ def explain(engine: Engine, prediction: Prediction, folder: Path) -> None:
 
 
 def _heat_maps(photo: Image.Image, padded: torch.Size, maps: Mapping[str, Tensor], opacity: float) -> Image.Image:
-    """A captioned panel a level, side by side: its [H, W] values in 0..1 over the photo."""
+    """Draw a captioned panel for each level, side by side: its [H, W] values in 0..1 over the photo."""
     size = (PANEL_WIDTH, max(1, round(PANEL_WIDTH * photo.height / photo.width)))
     sheet = Image.new("RGB", ((size[0] + 4) * len(maps) - 4, size[1] + CAPTION_HEIGHT), "white")
     for index, (title, values) in enumerate(maps.items()):
@@ -68,7 +68,7 @@ def _heat_maps(photo: Image.Image, padded: torch.Size, maps: Mapping[str, Tensor
 
 
 def _with_boxes(photo: Image.Image, boxes: Tensor) -> Image.Image:
-    """The first boxes, from yellow for the best to dark blue."""
+    """Draw the first boxes, from yellow for the best to dark blue."""
     picture = photo.copy()
     draw = ImageDraw.Draw(picture)
     for rank, box in reversed(list(enumerate(boxes[:SHOWN].tolist()))):

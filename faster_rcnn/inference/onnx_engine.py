@@ -12,12 +12,12 @@ from data_utils.errors import UserError
 from data_utils.log import warn_once
 from data_utils.records import Detections
 from faster_rcnn.extras import import_extra
-from faster_rcnn.inference.shrinking import shrunk
+from faster_rcnn.inference.sources import shrunk
 from faster_rcnn.model_settings import ModelSettings
 from faster_rcnn.options import flag, from_plain
 
 if TYPE_CHECKING:
-    from faster_rcnn.checkpoint import Checkpoint
+    from faster_rcnn.weights.checkpoint import Checkpoint
 
 METADATA_KEY = "faster_rcnn"
 OUTPUTS = ["boxes", "scores", "labels"]

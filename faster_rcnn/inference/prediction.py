@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from data_utils.pictures.drawing import draw_onto
+from data_utils.images.drawing import draw_onto
 
 NOTEBOOK_SIDE = 1280
 
@@ -57,16 +57,16 @@ class Prediction:
         return replace(self, boxes=self.boxes[index], scores=self.scores[index], labels=self.labels[index])
 
     def draw(self, in_place: bool = False, **style: Any) -> Image.Image:
-        """A copy of the image with the boxes. `style` is `tags`, `line_thickness`, `font` or `font_size`."""
+        """Return a copy of the image with the boxes. `style` is `tags`, `line_thickness`, `font` or `font_size`."""
         picture, names = self.image if in_place else self.image.copy(), dict(enumerate(self.classes, start=1))
         return draw_onto(picture, self.boxes, self.labels, self.scores, names, box_thresh=0, **style)
 
     def crops(self) -> list[Image.Image]:
-        """Each object's picture."""
+        """Return each object's picture."""
         return [self.image.crop((int(x1), int(y1), math.ceil(x2), math.ceil(y2))) for x1, y1, x2, y2 in self.boxes]
 
     def to_dict(self) -> dict[str, Any]:
-        """A line of detections.jsonl."""
+        """Return the prediction as a line of detections.jsonl has it."""
         line: dict[str, Any] = {
             "file": self.file and str(self.file),
             "width": self.image.width,

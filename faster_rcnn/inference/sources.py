@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data_utils.disk.files import walk
 from data_utils.errors import BadFile, UserError
+from data_utils.images.decoding import IMAGE_SUFFIXES, load_pages, to_rgb
+from data_utils.images.depth import to_8_bits
+from data_utils.io.files import walk
 from data_utils.log import warn_once
-from data_utils.pictures.depth import to_8_bits
-from data_utils.pictures.images import IMAGE_SUFFIXES, load_pages, to_rgb
 from faster_rcnn.inference.video import Frame, read_video
+from faster_rcnn.model_settings import ModelSettings
 
 MOST_PIXELS_AHEAD = 40_000_000
+LARGE = 3_000_000  # pixels, from which a photo is shrunk before it becomes a tensor
 # What lies beside pictures in a folder. Any other file is tried, and named if it cannot be read.
 NOT_PICTURES = frozenset(
     f".{suffix}"
@@ -33,7 +35,7 @@ NOT_PICTURES_BY_NAME = ("readme", "license", "licence", "copying", "makefile")
 
 
 def to_picture(source: Any) -> Image.Image:
-    """Upright RGB, from a path, a file's bytes, an open file, a PIL image, an array or a tensor."""
+    """Make an upright RGB picture from a path, a file's bytes, an open file, a PIL image, an array or a tensor."""
     if isinstance(source, bytes | bytearray | memoryview) or hasattr(source, "read"):
         content = source.read() if hasattr(source, "read") else source
         if isinstance(content, str):
@@ -68,7 +70,10 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
 
 
 def find_inputs(sources: Sequence[Path], results: Sequence[Path] = ()) -> dict[Path, Path]:
-    """Each file, and the name of its result: below a folder, its path from there. `results` are not inputs again."""
+    """Find each file, and the name of its result: below a folder, its path from there.
+
+    `results` are not inputs again.
+    """
     inputs: dict[Path, Path] = {}
     for source in sources:
         if source.is_dir():
@@ -89,7 +94,7 @@ def find_inputs(sources: Sequence[Path], results: Sequence[Path] = ()) -> dict[P
 
 
 def _without(results: Sequence[Path], root: Path, files: Sequence[Path]) -> list[Path]:
-    """Those of `files` that may be pictures, and are not in a folder of `results` below `root`."""
+    """Keep those of `files` that may be pictures, and are not in a folder of `results` below `root`."""
     real = root.resolve()
     inside = [root / folder.resolve().relative_to(real) for folder in results if real in folder.resolve().parents]
     return [
@@ -102,7 +107,7 @@ def _without(results: Sequence[Path], root: Path, files: Sequence[Path]) -> list
 
 
 def read_frames(sources: Iterable[Path | int], every: int, failed: Callable[[BadFile], None]) -> Iterator[Frame]:
-    """The pictures of files and cameras. What a damaged file holds is kept, and the rest go on."""
+    """Yield the pictures of files and cameras. What a damaged file holds is kept, and the rest go on."""
     for source in sources:
         try:
             yield from _frames_of(source, every)
@@ -144,7 +149,7 @@ def _frames_of(source: Path | int, every: int) -> Iterator[Frame]:
 
 
 def chunks_ahead(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
-    """`frames` in lists of up to `size`, the next of which a thread is already decoding unless they are huge."""
+    """Yield `frames` in lists of up to `size`, the next of which a thread is already decoding unless they are huge."""
     iterator = iter(frames)
 
     def fetch() -> tuple[list[Frame], bool]:
@@ -162,3 +167,20 @@ def chunks_ahead(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
             coming = None if is_huge else thread.submit(fetch)
             yield chunk
             chunk, is_huge = coming.result() if coming else fetch()
+
+
+def shrunk(picture: Image.Image, settings: ModelSettings) -> tuple[Image.Image, np.ndarray]:
+    """Shrink a large photo, which would take 12 bytes a pixel as floats, to the size that the model would give it.
+
+    Also returns the [4] factors that bring its boxes back to the original's pixels.
+    """
+    width, height = picture.size
+    scale = min(settings.min_size[-1] / min(width, height), settings.max_size / max(width, height))
+    if width * height < LARGE or scale > 0.5 or settings.fixed_size:
+        return picture, np.ones(4, np.float32)
+    # A size that the model leaves as it is. It is the model's own, unless rounding makes that a pixel short.
+    size = max(1, int(width * scale + 1e-6)), max(1, int(height * scale + 1e-6))
+    x, y = width / size[0], height / size[1]
+    # Unlike `resize`, this takes the model's own samples, without antialiasing: only their rounding to bytes differs.
+    small = picture.transform(size, Image.Transform.AFFINE, (x, 0, 0, 0, y, 0), Image.Resampling.BILINEAR)
+    return small, np.array([x, y, x, y], np.float32)

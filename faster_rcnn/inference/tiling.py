@@ -45,7 +45,7 @@ def detect_in_tiles(
 
 
 def _same_objects(found: Detections, tile: np.ndarray, tiles: np.ndarray) -> Iterator[tuple[float, int, int]]:
-    """Pairs of boxes from two tiles that agree within the area which the tiles share, and their lower score."""
+    """Yield pairs of boxes from two tiles that agree within the area which the tiles share, and their lower score."""
     members = np.split(np.arange(len(tile)), np.searchsorted(tile, np.arange(1, len(tiles))))
     for first in range(len(tiles)):
         low, high = np.maximum(tiles[first, :2], tiles[:first, :2]), np.minimum(tiles[first, 2:], tiles[:first, 2:])

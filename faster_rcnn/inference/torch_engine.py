@@ -16,15 +16,17 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms.functional import pil_to_tensor
 
+from data_utils.classes import edited_class_file, read_classes
 from data_utils.errors import UserError
 from data_utils.log import log
 from data_utils.problems import some
 from data_utils.records import Detections
-from faster_rcnn.checkpoint import Checkpoint
-from faster_rcnn.inference.shrinking import shrunk
+from faster_rcnn.inference.sources import shrunk
 from faster_rcnn.model_settings import ModelSettings
-from faster_rcnn.models import classes_of, configure, module_and_name, settings_of
-from faster_rcnn.saved_models import read_model
+from faster_rcnn.models import classes_of, configure, settings_of
+from faster_rcnn.own_models import ModelArgument, own_and_name, training_script
+from faster_rcnn.weights.checkpoint import Checkpoint
+from faster_rcnn.weights.saved_models import SavedModel, read_model
 from network_files import FasterRCNNBase
 from network_files.fast.acceleration import accelerate
 from network_files.fast.memory import recycler
@@ -65,20 +67,26 @@ class TorchEngine:
         path: Path,
         device: str | None,
         classes: Sequence[str] | None,
-        model: str | nn.Module | None = None,
+        model: ModelArgument = None,
         amp: bool = True,
         cuda_graph: bool = False,
+        scripts: Path | None = None,
         **changes: Any,
     ) -> "TorchEngine":
+        """Load weights. `scripts` is the folder of a root script, whose training scripts and class file may serve."""
         if len(devices := parse_devices(device)) > 1:
             raise UserError(f"A detector runs on one device, and --device {device} names {len(devices)}.")
-        module, name = module_and_name(model)
+        own, name = own_and_name(model)
         saved = read_model(path, name, classes)
-        built = saved.build(module).to(devices[0]).eval()
-        settings = (saved.settings if module is None else settings_of(module)).changed(**changes)
+        if scripts and saved.ours and saved.ours.model_file and saved.settings.custom and own is None:
+            own = training_script(scripts, saved.ours.model_file)
+        if scripts and not (saved.ours or saved.is_published or classes):
+            saved = _with_edited_classes(saved, scripts)
+        built = saved.build(own).to(devices[0]).eval()
+        settings = (saved.settings if own is None else settings_of(built)).changed(**changes)
         configure(built, settings)
         names = saved.names()
-        if guesses := saved.guesses(changes | {"model": model}, is_built=module is not None):
+        if guesses := saved.guesses(changes | {"model": model}, is_built=own is not None):
             log.info(guesses)
         # The run's description is all that is needed of the checkpoint, and not its tensors.
         run = saved.ours and replace(saved.ours, model={}, training_weights=None, optimizer=None)
@@ -122,7 +130,7 @@ class TorchEngine:
 
     @contextmanager
     def detecting(self, lowest_score: float = 1, **of_the_heads: Any) -> Iterator[Any]:
-        """The model in evaluation mode, with these settings for the caller alone."""
+        """Yield the model in evaluation mode, with these settings for the caller alone."""
         model, heads = self.model, getattr(self.model, "roi_heads", None)
         changes = {name: value for name, value in of_the_heads.items() if value is not None}
         if changes and heads is None:
@@ -136,6 +144,16 @@ class TorchEngine:
             else:
                 held.close()
             yield _with(model, roi_heads=_with(heads, **changes)) if changes else model
+
+
+def _with_edited_classes(saved: SavedModel, scripts: Path) -> SavedModel:
+    """Name the classes of other people's weights by an edited pascal_voc_classes.json, if it has as many."""
+    path = edited_class_file(scripts)
+    names = read_classes(path) if path else ()
+    if len(names) + 1 != saved.num_classes:
+        return saved
+    log.info(f"{saved.source} does not name its classes, so they are taken from {path}.")
+    return replace(saved, classes=names, classes_are_guessed=False)
 
 
 def _with(module: Any, **attributes: Any) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from data_utils.disk.atomic import atomic_write
 from data_utils.errors import BadFile
+from data_utils.io.atomic import atomic_write
 from faster_rcnn.extras import import_extra
 
 TICK = Fraction(1, 90_000)  # seconds
@@ -46,7 +46,7 @@ class Frame:
 
 
 def read_video(source: Path | int, every: int = 1) -> Iterator[Frame]:
-    """Of a file, or of the camera with that number. A damaged file raises a BadFile after the frames that it has."""
+    """Yield the frames of a file, or of the camera with that number. A damaged file raises a BadFile after its last."""
     av = import_extra("av", "video")
     options = {"protocol_whitelist": "file"}  # a playlist under a video's name must not open anything but files
     if isinstance(source, Path):
@@ -90,7 +90,7 @@ def _display_turn(frame: Any) -> tuple[bool, int]:
 
 
 def _decoded(container: Any, stream: Any, rate: Fraction, name: str) -> Iterator[Any]:
-    """FFmpeg takes a file that is cut off for one that has ended. Its stated length tells them apart."""
+    """Decode a stream. FFmpeg takes a file that is cut off for one that has ended, so its stated length is checked."""
     first, last, is_damaged = float("inf"), float("-inf"), False
     for packet in container.demux():  # of all streams, since the sound may outlast the pictures
         if (time := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -113,7 +113,7 @@ def _decoded(container: Any, stream: Any, rate: Fraction, name: str) -> Iterator
 
 @contextmanager
 def video_writer(path: Path, size: tuple[int, int], video: Video) -> Iterator[Callable[[Image.Image, float], None]]:
-    """Yields `write(picture, seconds)`. The result is H.264 in MP4, without sound, and keeps the frames' timing."""
+    """Yield `write(picture, seconds)`. The result is H.264 in MP4, without sound, and keeps the frames' timing."""
     av = import_extra("av", "video")
     with atomic_write(path) as file, av.open(file, "w", format="mp4") as container:
         # x264's default preset would take about as long as the small model does.

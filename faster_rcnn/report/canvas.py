@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 
-from data_utils.pictures.fonts import font_for
+from data_utils.images.fonts import font_for
 
 INK, MUTED, FAINT = "#1c2430", "#5b6675", "#e4e8ee"
 COLOURS = ["#2563c9", "#e07b12", "#16946b", "#d13b4a", "#8a56c9", "#1aa3c4", "#c957a5", "#8c6d31"]
 
 
 def new_plot(title: str, x_label: str, *, left: float = 0.7, right: float = 0.2) -> Axes:
-    """Sizes are in inches. Fixed margins take half the time of a layout engine, and keep plots in line on the page."""
+    """Start a plot, sized in inches. Fixed margins take half the time of a layout engine, and keep plots in line."""
     width, height = 5.4, 3.3
     figure = Figure(figsize=(width, height))
     axes = figure.add_axes((left / width, 0.5 / height, 1 - (left + right) / width, 1 - 0.9 / height))
@@ -31,7 +31,7 @@ def new_plot(title: str, x_label: str, *, left: float = 0.7, right: float = 0.2)
 
 
 def as_text(name: str, size: float) -> dict[str, Any]:
-    """Text properties for a user's name: a font that has its script, and no reading of $...$ as mathematics."""
+    """Return text properties for a user's name: a font that has its script, and no reading of $...$ as mathematics."""
     font = FontProperties(fname=font_for(name), size=size)
     return {"fontproperties": font, "color": INK, "parse_math": False, "usetex": False}
 

@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 
 from data_utils.errors import UserError
-from data_utils.pictures.images import load_image
+from data_utils.images.decoding import load_image
 from data_utils.records import AnnotatedImage, Detections
 from faster_rcnn.report.wording import short
-from train_utils.scoring import Scores
-from train_utils.scoring.at_threshold import DetectionRef, ImageMistakes
+from train_utils.metrics import Scores
+from train_utils.metrics.at_threshold import DetectionRef, ImageMistakes
 
 # With the number of examples, these bound the size of the page.
 _PHOTO_SIDE, _CROP_SIDE = 640, 260
@@ -24,7 +24,7 @@ _LETTER_WIDTH, _LINE_HEIGHT = 10, 16  # roughly, for the font size in report.css
 
 @dataclass(frozen=True)
 class Box:
-    """In the pixels of the `Photo`."""
+    """A box to draw, in the pixels of the `Photo`."""
 
     x: int
     y: int
@@ -44,7 +44,10 @@ class Photo:
     region: np.ndarray  # x1, y1, x2, y2 of the part of the image that it shows
 
     def boxes(self, corners: np.ndarray, texts: Sequence[str], verdicts: np.ndarray) -> list[Box]:
-        """In drawing order. Mistakes lie on top, get the room for names first, and are the last to be left out."""
+        """Put boxes in drawing order.
+
+        Mistakes lie on top, get the room for names first, and are the last to be left out.
+        """
         scale = self.width / (self.region[2] - self.region[0])
         scaled = (corners - np.tile(self.region[:2], 2)) * scale
         placed = scaled.clip(0, [self.width, self.height] * 2).round().astype(int).tolist()
@@ -105,7 +108,7 @@ def comparison(scores: Scores, mistakes: ImageMistakes, image: AnnotatedImage, f
 
 
 def closeup(scores: Scores, which: DetectionRef, image: AnnotatedImage, found: Detections) -> Closeup:
-    """A square around one detection, with as much again of its surroundings."""
+    """Crop a square around one detection, with as much again of its surroundings."""
     box, limits = found.boxes[which.position], np.array([image.width, image.height])
     size = np.minimum(max(2 * (box[2:] - box[:2]).max(), 64), limits)
     start = ((box[:2] + box[2:] - size) / 2).clip(0, limits - size)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from data_utils.disk.atomic import atomic_write
+from data_utils.io.atomic import atomic_write
 from data_utils.records import AnnotatedImage, Detections
 from faster_rcnn.report import wording
 from faster_rcnn.report.examples import closeup, comparison, data_uri
 from faster_rcnn.report.score_plots import MATRIX_CLASSES, score_plots
 from faster_rcnn.report.training_plots import training_plots
-from train_utils.scoring import Scores
+from train_utils.metrics import Scores
 
 _LONGEST_FACT = 2000
 
@@ -92,7 +92,7 @@ def _commonest_confusions(scores: Scores) -> list[Confusion]:
 
 
 def _polyline(precision: np.ndarray) -> str:
-    """A precision-recall curve as SVG points in a box of 100 by 100."""
+    """Write a precision-recall curve as SVG points in a box of 100 by 100."""
     return " ".join(f"{step},{100 * (1 - precision[step]):.0f}" for step in range(0, 101, 2))
 
 

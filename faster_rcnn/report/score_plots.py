@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from faster_rcnn.report.canvas import COLOURS, FAINT, INK, MUTED, add_legend, as_text, new_plot, to_png
 from faster_rcnn.report.wording import ERROR_KINDS, number, short, weakest_first
-from train_utils.scoring import Scores
-from train_utils.scoring.curves import RECALL_STEPS
+from train_utils.metrics import Scores
+from train_utils.metrics.curves import RECALL_STEPS
 
 MATRIX_CLASSES = 80  # more cannot be read at the width of a page
 _MATRIX_CLASSES_WITH_COUNTS = 24
@@ -16,7 +16,7 @@ _RIGHT, _WRONG = (LinearSegmentedColormap.from_list("", ["white", colour]) for c
 
 
 def score_plots(scores: Scores) -> dict[str, bytes]:
-    """File name without suffix -> PNG. A plot with nothing to show is left out."""
+    """Plot the scores, as PNG by file name without suffix. A plot with nothing to show is left out."""
     pictures = {"confusion_matrix": _confusion_matrix(scores)}
     if scores.pr_curves:
         pictures |= {"precision_recall": _precision_recall(scores), "errors": _error_costs(scores)}
@@ -74,7 +74,7 @@ def _error_costs(scores: Scores) -> bytes:
 
 
 def _confusion_matrix(scores: Scores) -> bytes:
-    """Laid out by hand in units of one cell: an axis with 81 ticks takes matplotlib seconds."""
+    """Plot the confusion matrix, laid out by hand in cells: an axis with 81 ticks takes matplotlib seconds."""
     counts = scores.at_threshold.confusion
     mistakes = (counts.sum(axis=0) + counts.sum(axis=1) - 2 * counts.diagonal())[1:]
     shown = [*np.sort(np.argsort(-mistakes, kind="stable")[:MATRIX_CLASSES]) + 1, 0]

@@ -24,7 +24,7 @@ _PLOTS = {
 
 
 def training_plots(history: History, step_history: History = ()) -> dict[str, bytes]:
-    """File name without suffix -> PNG. A plot with nothing to show yet is left out."""
+    """Plot the run's curves, as PNG by file name without suffix. A plot with nothing to show yet is left out."""
     pictures = {}
     by = "step" if step_history and len(history) < _FEW_EPOCHS and all(row.get("step") for row in history) else "epoch"
     sample = ", on a sample" * any("val_sample" in row for row in history)

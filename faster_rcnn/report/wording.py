@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from train_utils.scoring import Scores
-from train_utils.scoring.scores import DEFAULT_CAP
+from train_utils.metrics import Scores
+from train_utils.metrics.scores import DEFAULT_CAP
 
 History = Sequence[Mapping[str, float | None]]
 
@@ -67,19 +67,19 @@ def counted(count: int, noun: str) -> str:
 
 
 def short(name: str, length: int = 24) -> str:
-    """One line that fits a label. The middle goes, since long names tend to differ at one end."""
+    """Shorten a name to one line that fits a label. The middle goes, since long names tend to differ at one end."""
     name = " ".join(name.split())
     return name if len(name) <= length else f"{name[: length // 2]}…{name[-(length // 2 - 1) :]}"
 
 
 def series(history: History, key: str, by: str = "epoch") -> dict[int, float]:
-    """Epoch (or step) -> value, for the rows that have one."""
+    """Return a column's values by epoch or step, for the rows that have one."""
     values = ((int(row[by] or 0), row.get(key)) for row in history)
     return {place: value for place, value in values if value is not None and math.isfinite(value)}
 
 
 def sample_note(history: History, val_images: int) -> str:
-    """What follows a score that is not on all of the validation split."""
+    """Write the words that follow a score that is not on all of the validation split."""
     sample = next((row["val_sample"] for row in reversed(history) if row.get("val_sample")), None)
     return f" on a sample of {sample:,.0f} of the {val_images:,} validation images" if sample else ""
 
@@ -96,7 +96,7 @@ def too_few_steps(history: History) -> list[Finding]:
 
 
 def weakest_first(scores: Scores) -> list[str]:
-    """The classes that have objects."""
+    """List the classes that have objects, weakest first."""
     return sorted(scores.pr_curves, key=lambda name: scores.per_class[name].AP50 or 0.0)
 
 

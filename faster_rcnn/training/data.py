@@ -12,9 +12,9 @@ from data_utils.errors import UserError
 from data_utils.problems import some
 from data_utils.provenance import DataRecord
 from data_utils.reader import Dataset
-from faster_rcnn.checkpoint import Checkpoint
 from faster_rcnn.settings import TrainSettings
 from faster_rcnn.training.parts import Parts
+from faster_rcnn.weights.checkpoint import Checkpoint
 from train_utils.dataset import DetectionDataset
 
 
@@ -50,7 +50,7 @@ def new_data(settings: TrainSettings, parts: Parts, seed: int, earlier: DataReco
 
 
 def same_data(run: Checkpoint, parts: Parts) -> RunData:
-    """What the run was trained on, or an `OtherData`."""
+    """Load the data that a run was trained on, or raise `OtherData`."""
     assert run.recipe
     if run.data is None:
         if parts.train_data is None:

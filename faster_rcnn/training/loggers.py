@@ -6,29 +6,32 @@ from typing import Any
 
 from data_utils.log import log
 from faster_rcnn.extras import import_extra
-from faster_rcnn.facts import data_facts, version_facts
 from faster_rcnn.options import to_plain
 from faster_rcnn.report import write_report
+from faster_rcnn.report.facts import data_facts, version_facts
 from faster_rcnn.report.wording import number, sample_note
-from faster_rcnn.training.start import Start
-from train_utils.callbacks import SCORE_COLUMNS
+from faster_rcnn.training.planning import Plan
 from train_utils.distributed import Group
-from train_utils.loop import State
+from train_utils.loop import SCORE_COLUMNS
 from train_utils.run_folder import write_results
+from train_utils.state import State
 
 MINUTES_BETWEEN_REPORTS = 0.5
 MINUTES_BETWEEN_UNSCORED_REPORTS = 3  # under a time limit, when only the curves have grown
 
 
-def loggers(start: Start, group: Group) -> list[object]:
+def loggers(plan: Plan, group: Group) -> list[object]:
     if not group.is_first:
         return []
-    return [ReportLogger(start, group), *([TensorBoardLogger(start.folder)] if start.run.options.tensorboard else [])]
+    if plan.run.options.tensorboard:
+        return [ReportLogger(plan, group), TensorBoardLogger(plan.folder)]
+    return [ReportLogger(plan, group)]
 
 
 class ReportLogger:
-    def __init__(self, start: Start, group: Group) -> None:
-        self.folder, run, _, data, _ = start
+    def __init__(self, plan: Plan, group: Group) -> None:
+        self.folder = plan.folder
+        run, data = plan.run, plan.data
         how = {"transforms": run.transforms, "device": str(group.device), "processes": group.size}
         self.facts = {
             "Model": {"first weights": run.init} | to_plain(run.model_settings),
@@ -66,5 +69,5 @@ class TensorBoardLogger:
         for name, value in state.metrics.items():
             if isinstance(value, int | float) and name != "epoch":
                 is_sampled = "val_sample" in state.metrics and name in (*SCORE_COLUMNS, "val_loss")
-                self._board.add_scalar(name + " (sample)" * is_sampled, value, state.epoch)
+                self._board.add_scalar(f"{name} (sample)" if is_sampled else name, value, state.epoch)
         self._board.close()  # writes the events out; the next epoch opens it again

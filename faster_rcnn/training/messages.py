@@ -7,27 +7,29 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from data_utils.problems import some
 from data_utils.summary import training_counts
+from faster_rcnn.own_models import ModelFile
 from faster_rcnn.report.wording import sample_note, too_few_steps
 from faster_rcnn.training.parts import Parts
-from faster_rcnn.training.start import Start
+from faster_rcnn.training.planning import Plan
 from train_utils.distributed import Group
-from train_utils.loop import State
 from train_utils.run_folder import BEST, LAST
+from train_utils.state import State
 from train_utils.stop_signals import Stopped
 
 
-def introduction(start: Start, group: Group, world_size: int | None) -> str:
-    folder, run, _, data, notes = start
+def introduction(plan: Plan, group: Group, world_size: int | None) -> str:
+    folder, run, data, notes = plan.folder, plan.run, plan.data, plan.notes
     recipe, model = run.recipe, run.model_settings
     assert recipe and run.progress
     length = f"{recipe.time_limit:g} minutes" if recipe.open_ended else f"{recipe.epochs} epochs"
     origin = f"resuming after step {run.progress.step}" if run.optimizer else f"from {run.init}"
     counts = training_counts(data.files) if data.files else " and ".join(run.fingerprints)
-    name = "your own" if model.custom else model.name
+    name = (run.model_file or "your own") if model.custom else model.name
     lines = [
         f"Data:  {counts} of {some(run.classes, 20)}",
         *(f"       {note}" for note in (data.files.notes() if data.files else ())),
@@ -36,58 +38,64 @@ def introduction(start: Start, group: Group, world_size: int | None) -> str:
         f"Run:   {folder}; {length}, batch {recipe.total_batch}, lr {recipe.lr:.3g}, "
         + (f"on {group.device}" if group.size == 1 else f"on {group.size} {group.device.type} processes"),
     ]
+    if isinstance(run.settings.get("classes"), str):
+        lines.insert(1, f"       The classes are those of {run.settings['classes']}")
     if world_size not in (None, group.size):
         lines.append("       --world-size starts no processes: torchrun does, and so does --device 0,1")
     return "\n".join(lines)
 
 
-def conclusion(state: State, start: Start) -> str:
-    folder, recipe = start.folder, start.run.recipe
+def conclusion(state: State, plan: Plan) -> str:
+    folder, recipe = plan.folder, plan.run.recipe
     assert recipe
     out_of_patience = recipe.patience and state.evaluations_since_best >= recipe.patience
     early = f"Stopped early: no better AP in {recipe.patience} evaluations. " if out_of_patience else ""
     lines = [" ".join(finding) for finding in too_few_steps(state.history)]
-    sample = sample_note(state.history, len(start.data.val))
+    sample = sample_note(state.history, len(plan.data.val))
     lines.append(f"{early}Best AP {state.best_ap:.3f}{sample}: {folder / BEST}")
-    if sample and start.run.data:
+    if sample and plan.run.data:
         lines.append(f"To score all of them: faster-rcnn validate --weights-path {command_line([str(folder)])}")
     return "\n".join([*lines, f"Report: {folder / 'report.html'}"])
 
 
-def stopped(cause: Exception, step: int, start: Start, parts: Parts, group: Group) -> str:
-    to_go_on = f"To go on:\n  {_resume_command(start, parts, group)}"
+def stopped(cause: Exception, step: int, plan: Plan, parts: Parts, group: Group) -> str:
+    to_go_on = f"To go on:\n  {_resume_command(plan, parts, group)}"
     if isinstance(cause, Stopped):
         return f"Stopped after step {step}, and saved. {to_go_on}"
-    other_way = "" if start.run.data and start.run.data.skip_bad_files else ", or add --skip-bad-files"
-    return f"Loading failed:{cause}\nSaved after step {step}. Put that right{other_way}. {to_go_on}"
+    other_way = "" if plan.run.data and plan.run.data.skip_bad_files else ", or add --skip-bad-files"
+    return f"Loading failed:{cause}\nSaved after step {step}. Fix these files{other_way}. {to_go_on}"
 
 
-def memory_advice(start: Start, parts: Parts, group: Group) -> str:
-    recipe = start.run.recipe
+def memory_advice(plan: Plan, parts: Parts, group: Group) -> str:
+    recipe = plan.run.recipe
     assert recipe
     if recipe.batch_size == 1:
-        size = start.run.model_settings.min_size[-1]
+        size = plan.run.model_settings.min_size[-1]
         return f"One image is too much for the GPU's memory. Start again with --min-size below {size}."
     smaller = max(size for size in range(1, recipe.batch_size // 2 + 1) if recipe.batch_size % size == 0)
     passes = math.ceil(recipe.total_batch / (smaller * group.size))
-    command = _resume_command(start, parts, group, "--batch-size", str(smaller), "--accumulate", str(passes))
+    command = _resume_command(plan, parts, group, "--batch-size", str(smaller), "--accumulate", str(passes))
     return f"The GPU ran out of memory. This keeps the total batch of {recipe.total_batch} and needs less:\n  {command}"
 
 
-def _resume_command(start: Start, parts: Parts, group: Group, *flags: str) -> str:
+def _resume_command(plan: Plan, parts: Parts, group: Group, *flags: str) -> str:
+    if isinstance(parts.model, ModelFile):
+        flags = ("--model", str(parts.model.path), *flags)
+        parts = replace(parts, model=None)
     if not parts.recipe and parts != Parts():
-        return f"call `train` as before, with resume={str(start.folder)!r} {' '.join(flags)}"
-    program, devices = [sys.argv[0]] if parts.recipe else ["-m", "faster_rcnn", "train"], start.run.options.device or ""
+        return f"call `train` as before, with resume={str(plan.folder)!r} {' '.join(flags)}"
+    program = [sys.argv[0]] if parts.recipe else ["-m", "faster_rcnn", "train"]
+    devices = plan.run.options.device or ""
     if "," in devices:
         flags = ("--device", devices, *flags)
     elif group.size > 1:
         program = ["-m", "torch.distributed.run", f"--nproc_per_node={os.getenv('LOCAL_WORLD_SIZE', '1')}", *program]
     python = "python" if Path(shutil.which("python") or "") == Path(sys.executable) else sys.executable
-    return command_line([python, *program, "--resume", str(start.folder / LAST), *flags])
+    return command_line([python, *program, "--resume", str(plan.folder / LAST), *flags])
 
 
 def command_line(words: Sequence[str]) -> str:
-    """Quoted for the user's shell. On Windows, double quotes are what cmd and PowerShell both understand."""
+    """Quote a command for the user's shell. On Windows, cmd and PowerShell both understand double quotes."""
     if sys.platform != "win32":
         return shlex.join(words)
     return " ".join(word if re.fullmatch(r"[\w\\/:.=-]+", word) else f'"{word}"' for word in words)

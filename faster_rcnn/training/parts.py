@@ -1,40 +1,43 @@
 """What a script or a program hands to a run, in place of what the flags would choose."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from faster_rcnn.model_settings import ModelSettings
 from faster_rcnn.options import from_plain, to_plain
+from faster_rcnn.own_models import OwnModel, built
 from train_utils.recipe import Recipe
 from train_utils.transforms import Transform, augmentation
 
 
 @dataclass(frozen=True)
 class Parts:
-    """Flags come first: --model, --init, --recipe tuned and --augment each replace a script's part."""
+    """The parts of a run that are given as code. --model, --init, --recipe tuned, --augment and --classes beat them."""
 
-    model: nn.Module | Callable[[int], nn.Module] | None = None  # a script builds it, for a number of classes
+    model: "OwnModel | None" = None  # a module, or a function that builds one for a number of classes
     init: str | None = None  # as --init; None keeps the weights that `model` has
     recipe: Recipe | None = None
     transforms: Transform | None = None
     train_data: Any = None
     val_data: Any = None
     callbacks: Sequence[Any] = ()
+    classes: Path | None = None  # as --classes
 
     def module(self, num_classes: int) -> nn.Module | None:
-        return self.model if self.model is None or isinstance(self.model, nn.Module) else self.model(num_classes)
+        return None if self.model is None else built(self.model, num_classes)
 
     def own_transforms(self, recipe: Recipe) -> str | None:
-        """In words, unless they are just what the recipe would do."""
+        """Describe the transforms in words. Returns None if they are just what the recipe would do."""
         is_own = self.transforms is not None and self._words() != repr(augmentation(recipe.augment))
         return self._words() if is_own else None
 
     def script(self, model: ModelSettings | None) -> dict[str, Any] | None:
-        """What a script spells out, before flags and data change it."""
+        """Return what a script spells out, before flags and data change it. Only a script brings a recipe."""
         if self.recipe is None:
             return None
         own = {"model": model.name} | to_plain(model) if model else {}

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from data_utils.errors import UserError
+from faster_rcnn import assignments
 from faster_rcnn.options import from_plain, given, to_plain
 from faster_rcnn.settings import TrainSettings
 from train_utils.recipe import Recipe
@@ -19,7 +20,10 @@ FLAGS = (
 
 
 def complete_recipe(base: Recipe, settings: TrainSettings, pretrained: bool, images: int, processes: int) -> Recipe:
-    base = from_plain(Recipe, to_plain(base) | {"total_batch": base.total_batch or base.batch_size})  # which checks it
+    """Scale a recipe to this run's batch and length, and then apply the flags, which beat it."""
+    assigned = assignments.of_recipe(settings.set)
+    total_batch = base.total_batch or base.batch_size
+    base = from_plain(Recipe, to_plain(base) | assigned | {"total_batch": total_batch})  # which also checks a script's
     if settings.optimizer not in (None, base.optimizer):
         base = replace(base, optimizer=settings.optimizer, total_batch=4, **OPTIMIZERS[settings.optimizer or ""])  # type: ignore[arg-type]
     batch_size = settings.batch_size or base.batch_size
@@ -37,7 +41,8 @@ def complete_recipe(base: Recipe, settings: TrainSettings, pretrained: bool, ima
         recipe = replace(recipe, backbone_lr_factor=1, frozen_until=0, trainable_layers=None, norm=base.norm and "live")
     if every := settings.lr_step_size:
         recipe = replace(recipe, decay="steps", lr_steps=tuple(range(every, epochs, every)))
-    recipe = replace(recipe, **{name: value for name, value in given(settings).items() if name in FLAGS})
+    flags = {name: value for name, value in given(settings).items() if name in FLAGS}
+    recipe = from_plain(Recipe, to_plain(recipe) | flags | assigned)
     if recipe.norm == "auto" or (recipe.sync_bn and not settings.norm):
         recipe = replace(recipe, norm="live" if recipe.sync_bn or batch_size >= LIVE_NORM_BATCH else "frozen")
     is_open = recipe.open_ended or (settings.time_limit is not None and settings.epochs is None)

@@ -6,17 +6,21 @@ from typing import Any
 
 from torch import nn
 
+from data_utils.dataset import OtherData
 from data_utils.errors import UserError
 from data_utils.settings import DataSettings
-from faster_rcnn.checkpoint import Checkpoint, checkpoint_in, read_file
-from faster_rcnn.models import settings_of
+from faster_rcnn.models import own_losses, settings_of
 from faster_rcnn.options import flag, part_of
-from faster_rcnn.saved_models import SavedModel
+from faster_rcnn.own_models import is_model_file
 from faster_rcnn.settings import RunOptions, TrainSettings
-from faster_rcnn.training.flags import absolute_flags, effective_flags
+from faster_rcnn.training.data import same_data
 from faster_rcnn.training.parts import Parts
-from train_utils.loop import Progress
+from faster_rcnn.training.planning import Plan
+from faster_rcnn.weights.checkpoint import Checkpoint, checkpoint_in, read_file
+from faster_rcnn.weights.saved_models import SavedModel
 from train_utils.recipe import Recipe
+from train_utils.run_folder import LAST
+from train_utils.state import Progress
 
 # These change where and for how long a run goes on, not what it learns from a step. The data is checked by content.
 MAY_CHANGE = (
@@ -26,12 +30,35 @@ MAY_CHANGE = (
 )
 
 
-def resumed_run(path: Path, settings: TrainSettings, parts: Parts, processes: int) -> Checkpoint:
-    """The checkpoint, with what the flags may change."""
+def plan_resumed_run(path: Path, settings: TrainSettings, parts: Parts, processes: int) -> Plan:
+    run = _with_flags(path, settings, parts, processes)
+    notes = _unused_edits(run, parts)
+    try:
+        return Plan(run, model_of(run, parts, path), same_data(run, parts), notes)
+    except OtherData as error:
+        raise UserError(
+            f"The images or labels in {run.data.where if run.data else 'the data'} are not those that the run was "
+            f"trained on: {error}. To train on them from its weights, start a new run with --init {path}"
+        ) from error
+
+
+def is_latest(path: Path, folder: Path) -> bool:
+    """Tell whether a checkpoint is of the state that a run's `folder` is in."""
+    if path.parent.resolve() != folder.resolve() or not (folder / LAST).exists():
+        return False
+    runs = (checkpoint_in(read_file(one), one) for one in (path, folder / LAST))
+    return path.name == LAST or len({run and run.progress and run.progress.step for run in runs}) == 1
+
+
+def _with_flags(path: Path, settings: TrainSettings, parts: Parts, processes: int) -> Checkpoint:
+    """Read a run's checkpoint, and apply the flags that may change on resuming. Any other must be as it was."""
     run = checkpoint_in(read_file(path), path)
     if not (run and run.recipe and run.progress):
         raise UserError(f"{path} has no run of ours to resume. To go on from it: --init {path} --start-epoch N")
-    flags, has = absolute_flags(settings, data_path=False), effective_flags(run) | {"classes": list(run.classes)}
+    flags = settings.absolute_flags()
+    if is_model_file(settings.model):  # it may have moved, and the weights show whether it fits
+        del flags["model"]
+    has = run.effective_flags() | {"classes": list(run.classes), "set": run.settings.get("set")}
     conflicts = [
         f"{flag(name)} {value} (the run has {has.get(name)})"
         for name, value in flags.items()
@@ -56,8 +83,8 @@ def resumed_run(path: Path, settings: TrainSettings, parts: Parts, processes: in
     )
 
 
-def unused_edits(run: Checkpoint, parts: Parts) -> list[str]:
-    """A note, if the script that resumes a run says other things than the one that started it."""
+def _unused_edits(run: Checkpoint, parts: Parts) -> list[str]:
+    """Return a note if the script that resumes a run says other things than the one that started it."""
     if not (run.script and parts.recipe):
         return []
     now = parts.script(settings_of(parts.module(len(run.classes) + 1))) or {}
@@ -66,13 +93,19 @@ def unused_edits(run: Checkpoint, parts: Parts) -> list[str]:
 
 
 def model_of(run: Checkpoint, parts: Parts, source: object) -> nn.Module:
-    """The run's model with its scored weights: in the user's module, or in a script's if that is what it was."""
+    """Build the run's model with its scored weights. A script's model is used only if it is still the run's."""
     module: Any = parts.module(len(run.classes) + 1)
     if module is not None and module is not parts.model:
         own, stored = settings_of(module), run.model_settings
         is_the_same = (own.name, own.custom, own.head_width) == (stored.name, stored.custom, stored.head_width)
         module = module if is_the_same or stored.custom else None
     model = SavedModel(str(source), run.model, run.model_settings, run.classes, run).build(module)
+    if own_losses(model) != run.own_losses:
+        raise UserError(
+            f"The run's own losses are {', '.join(run.own_losses) or 'none'}, and this model's are "
+            f"{', '.join(own_losses(model)) or 'none'}. Resume with the run's model: "
+            f"--model {run.model_file or 'FILE.py'}, or `model=` in Python."
+        )
     frozen = tuple(f"{name}." for name in run.frozen)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not f"{name}.".startswith(frozen))
@@ -80,7 +113,7 @@ def model_of(run: Checkpoint, parts: Parts, source: object) -> nn.Module:
 
 
 def _with_batch(recipe: Recipe, settings: TrainSettings, processes: int) -> Recipe:
-    """The total batch stays, on any number of processes: each makes as many passes as its share needs."""
+    """Apply --batch-size. The total batch stays on any number of processes: each makes the passes that it needs."""
     batch_size = settings.batch_size or recipe.batch_size
     total = batch_size * (settings.accumulate or 1) * processes
     if (batch_size != recipe.batch_size or settings.accumulate) and total != recipe.total_batch:
@@ -92,7 +125,7 @@ def _with_batch(recipe: Recipe, settings: TrainSettings, processes: int) -> Reci
 
 
 def _extended(recipe: Recipe, settings: TrainSettings, progress: Progress, epochs_done: int) -> Recipe:
-    """More epochs leave the milestones where they were. A cosine has none, and is stretched to the new end."""
+    """Extend a run. More epochs leave the milestones where they were, and stretch a cosine to the new end."""
     if (epochs := settings.epochs) and (epochs != recipe.epochs or recipe.open_ended):
         if epochs <= epochs_done or (epochs < recipe.epochs and not recipe.open_ended):
             has = f"has done {epochs_done}" if recipe.open_ended else f"has {recipe.epochs}"

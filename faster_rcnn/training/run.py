@@ -1,9 +1,10 @@
-"""One training run, top to bottom: model and data, optimiser, callbacks, `fit`."""
+"""One training run, top to bottom: plan it, set up the optimiser and the loop, and fit."""
 
 import sys
 import time
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -15,31 +16,37 @@ from torch import nn
 
 from backbone.stages import body_of
 from data_utils.errors import UserError
-from faster_rcnn import validating
-from faster_rcnn.checkpoint import Checkpoint
-from faster_rcnn.options import given, part_of
-from faster_rcnn.saved_models import read_model
+from data_utils.io.naming import LOCK, fresh_folder
+from faster_rcnn.options import given, part_of, with_changes
+from faster_rcnn.own_models import is_model_file, own_and_name
 from faster_rcnn.settings import TrainSettings, ValidateSettings
 from faster_rcnn.training import messages
-from faster_rcnn.training.caching import Caching, cache_for, may_cache
-from faster_rcnn.training.launching import launch
+from faster_rcnn.training.caching import cache_for, fill_cache, may_cache
+from faster_rcnn.training.data import same_data
 from faster_rcnn.training.loggers import loggers
 from faster_rcnn.training.parts import Parts
-from faster_rcnn.training.start import Start, start_run
+from faster_rcnn.training.planning import Plan, plan_run
+from faster_rcnn.training.resume import is_latest, model_of, plan_resumed_run
+from faster_rcnn.weights.checkpoint import Checkpoint
+from faster_rcnn.weights.saved_models import read_model
+from network_files.fast.acceleration import accelerate
 from network_files.fast.memory import recycler
 from train_utils.batches import BatchPlan, create_aspect_ratio_groups
-from train_utils.callbacks import Checkpoints, Console, Schedule, Scoring
+from train_utils.console import Console
 from train_utils.devices import can_compile, default_batch_size, default_workers, parse_devices
 from train_utils.distributed import Group, join, launched
 from train_utils.ema import EMA
 from train_utils.evaluation import Validator
 from train_utils.loader import Loader, Source
-from train_utils.loop import Progress, State, fit
+from train_utils.loop import Loop
 from train_utils.precision import float16_works, has_float16
 from train_utils.recipe import Recipe
-from train_utils.run_folder import BEST, LAST, write_config
-from train_utils.safeguards import Guard, Tidying
+from train_utils.run_folder import BEST, LAST, RUNS, claim, write_config
+from train_utils.safeguards import Guard
+from train_utils.saving import Checkpoints
+from train_utils.schedule import Schedule
 from train_utils.spawning import refuse_unguarded_program
+from train_utils.state import Progress, State, progress_of
 from train_utils.step import Trainer
 from train_utils.stop_signals import DataLost, Stopped, stop_requests
 from train_utils.time_limit import Clock
@@ -63,14 +70,27 @@ class TrainResult:
 
 
 def train(settings: TrainSettings, parts: Parts = Parts(), started: float | None = None) -> TrainResult:  # noqa: B008
-    """`started` is by `time.monotonic()`. For a script it is when Python did, since its imports take seconds."""
+    """Train a detector, or resume a run.
+
+    Args:
+        settings: the flags.
+        parts: what a script or a program gives as code.
+        started: when the time limit began, by `time.monotonic()`. For a script that is when Python started.
+    """
     if started is None:
         started = time.monotonic() - (time.process_time() if parts.recipe else 0)
     refuse_unguarded_program()
-    devices = parse_devices(settings.device)
+    if is_model_file(settings.model):  # its function loads whatever weights it wants
+        parts = replace(parts, model=own_and_name(settings.model)[0], init=None)
+    if parts.classes and not (settings.classes or settings.resume or settings.test_only):
+        settings = with_changes(settings, classes=parts.classes)
     if settings.test_only:
         return _test_only(settings, parts)
-    if len(devices) > 1 and not launched():
+
+    devices = parse_devices(settings.device)
+    if len(devices) > 1 and not launched():  # start a process for each, which comes back here
+        from faster_rcnn.training.launching import launch
+
         result = launch(partial(train, settings, parts, started), devices)
         if isinstance(parts.model, nn.Module):
             read_model(result.last).build(parts.model)
@@ -79,101 +99,176 @@ def train(settings: TrainSettings, parts: Parts = Parts(), started: float | None
     with join(devices, settings.dist_url) as group, ExitStack() as held:
         if settings.sync_bn and group.size > 1 and group.device.type != "cuda":
             raise UserError("--sync-bn needs GPUs: PyTorch has no synchronised batch norm for the CPU.")
-        start = start_run(settings, parts, group, held, started)
-        group.say(messages.introduction(start, group, settings.world_size))
-        state = _fit(start, parts, group, started, held.enter_context(stop_requests()))
+        plan = _shared_plan(settings, parts, group, held, started)
+        group.say(messages.introduction(plan, group, settings.world_size))
+        state = _run(plan, parts, group, started, interrupted=held.enter_context(stop_requests()))
     recycler.give_back()
-    return TrainResult(start.folder, state.history)
+    return TrainResult(plan.folder, state.history)
 
 
-def _fit(start: Start, parts: Parts, group: Group, started: float, interrupted: Event) -> State:
-    folder, run, model, data, _ = start
+def _run(plan: Plan, parts: Parts, group: Group, started: float, interrupted: Event) -> State:
+    """Set up the batches, the optimiser and the loop for a plan, and run the loop."""
+    run, model, data = plan.run, plan.model, plan.data
     recipe, options = run.recipe, run.options
     assert recipe and run.progress
-    workers = default_workers(group.device) if options.workers is None else options.workers
 
+    # The batches.
     with torch.random.fork_rng([]):  # sizes may come from random transforms, and must be the same in every process
         torch.manual_seed(recipe.seed)
-        groups = np.array(create_aspect_ratio_groups(data.train, recipe.aspect_ratio_group_factor))
-    plan = BatchPlan(groups, recipe.total_batch, recipe.seed)
+        shape_groups = np.array(create_aspect_ratio_groups(data.train, recipe.aspect_ratio_group_factor))
+    batch_plan = BatchPlan(shape_groups, recipe.total_batch, recipe.seed)
+    steps_from = partial(batch_plan.steps, most_at_once=recipe.batch_size, rank=group.rank, processes=group.size)
     source = Source(data.train, parts.transforms if run.transforms else augmentation(recipe.augment), recipe.seed)
+    workers = default_workers(group.device) if options.workers is None else options.workers
+    loader = Loader(group.device, workers, train=source, val=Source(data.val))
 
+    # The model and its optimiser.
     prepare_model(model, recipe, group)
     amp = options.amp is not False and has_float16(group.device)
     if amp:
-        first_pass = next(plan.steps(0, recipe.batch_size, group.rank, group.size))[0]
-        amp = all(group.gather(float16_works(model, source.batch(first_pass).to(group.device).images)))
+        first_batch = source.batch(next(steps_from(0))[0]).to(group.device)
+        amp = all(group.gather(float16_works(model, first_batch.images)))
     if options.compile and can_compile(group.device):
         compile_model(model)
-    scaler = torch.GradScaler(group.device.type, enabled=amp)
-    trainer, ema = Trainer(model, make_optimizer(model, recipe), group, scaler), EMA(model, recipe.ema)
-    if run.optimizer:  # resuming: the model, and so the EMA, has the scored weights
-        model.load_state_dict(run.training_weights or run.model)
-        trainer.optimizer.load_state_dict(run.optimizer)
-        scaler.load_state_dict(run.scaler or scaler.state_dict())
-    for tensors in (run.model, run.training_weights or {}):
-        tensors.clear()
+    trainer = Trainer(model, make_optimizer(model, recipe), group, torch.GradScaler(group.device.type, enabled=amp))
+    ema = EMA(model, recipe.ema)
+    _restore_training_state(trainer, run)
+    state = State(**progress_of(run.progress), trainer=trainer, steps_per_epoch=batch_plan.steps_per_epoch)
 
-    progress = {one.name: getattr(run.progress, one.name) for one in fields(Progress)}
-    state = State(**progress, trainer=trainer, steps_per_epoch=plan.steps_per_epoch)
-    steps = plan.steps(state.step, recipe.batch_size, group.rank, group.size)
-    loader = Loader(group.device, workers, train=source, val=Source(data.val))
-
+    # What surrounds the updates.
     val_batch_size = min(recipe.batch_size, default_batch_size(group.device))
     validator = Validator(data.val, run.classes, group, amp, loader, val_batch_size)
     clock = Clock(started - state.seconds, recipe.time_limit and recipe.time_limit * 60, validator, recipe.seed)
-    schedule = Schedule(recipe, ema)
-    guard = Guard(data.name_of, bool(run.data and run.data.skip_bad_files))
-    console = Console(options.print_freq, None if recipe.open_ended else recipe.epochs, clock.note)
     save = partial(_save, run, ema)
-    saving = Checkpoints(save, folder, clock, options.checkpoint_minutes, recipe.keep_epochs, interrupted)
-    scoring = Scoring(validator, ema, guard, interrupted)
-    callbacks = [clock, schedule, guard, console, *parts.callbacks, Tidying(), *loggers(start, group), saving, scoring]
-    if may_cache(data, run.transforms, group.device) and (cache := cache_for(model)):
-        callbacks.append(Caching(cache, data, clock, interrupted))
+    loop = Loop(
+        schedule=Schedule(recipe),
+        ema=ema,
+        validator=validator,
+        checkpoints=Checkpoints(save, plan.folder, clock, options.checkpoint_minutes, recipe.keep_epochs),
+        clock=clock,
+        guard=Guard(data.name_of, bool(run.data and run.data.skip_bad_files)),
+        console=Console(options.print_freq, None if recipe.open_ended else recipe.epochs, clock.note),
+        interrupted=interrupted,
+        callbacks=parts.callbacks,
+        loggers=loggers(plan, group),
+    )
 
-    schedule.on_train_start(state)
+    state.stop = loop.schedule.is_over(state)
     if state.stop and state.step == state.recorded_step:
         group.say("The run is already finished. A larger --epochs, --time-limit or --patience extends it.")
     else:
-        if group.is_first:
-            write_config(folder, run.config() | {"skipped_files": data.files.skipped if data.files else 0})
-        try:
-            with closing(loader):
-                fit(state, loader.load("train", steps), callbacks)
-        except (Stopped, DataLost) as cause:
-            saving.save(state, LAST)
-            group.gather(None)  # a launcher ends all processes once one has left
-            raise type(cause)(messages.stopped(cause, state.step, start, parts, group) * group.is_first) from None
-        except torch.OutOfMemoryError as error:
-            raise UserError(messages.memory_advice(start, parts, group)) from error
-        finally:
-            schedule.restore()
-        group.say(messages.conclusion(state, start))
-    ema.swap()  # the model ends with the weights of last.pth, and with the frozen layers that it came with
-    for parameter in trainer.optimizer.param_groups[1]["params"]:
+        with closing(loader), _saved_on_failure(loop, state, plan, parts):
+            _before_the_first_step(loop, state, plan)
+            loop.fit(state, loader.load("train", steps_from(state.step)))
+        group.say(messages.conclusion(state, plan))
+
+    ema.swap()  # the model ends with the weights of last.pth
+    for parameter in trainer.optimizer.param_groups[1]["params"]:  # which the schedule may have kept frozen
         parameter.requires_grad_(True)
     return state
 
 
+def _before_the_first_step(loop: Loop, state: State, plan: Plan) -> None:
+    data = plan.data
+    if state.is_first:
+        write_config(plan.folder, plan.run.config() | {"skipped_files": data.files.skipped if data.files else 0})
+    loop.clock.plan_evaluations(state)
+    loop.checkpoints.save_last(state)  # from here on, there is always something to resume from
+    cache = cache_for(plan.model) if may_cache(data, plan.run.transforms, state.trainer.group.device) else None
+    if cache:
+        fill_cache(cache, data, state, loop.clock, loop.interrupted)
+
+
+@contextmanager
+def _saved_on_failure(loop: Loop, state: State, plan: Plan, parts: Parts) -> Iterator[None]:
+    """Save a run that is interrupted or loses its data, and tell the user how to go on."""
+    group = state.trainer.group
+    try:
+        yield
+    except (Stopped, DataLost) as cause:
+        loop.checkpoints.save_last(state)
+        group.gather(None)  # a launcher ends all processes once one has left
+        message = messages.stopped(cause, state.step, plan, parts, group) if group.is_first else ""
+        raise type(cause)(message) from None
+    except torch.OutOfMemoryError as error:
+        raise UserError(messages.memory_advice(plan, parts, group)) from error
+
+
+def _shared_plan(settings: TrainSettings, parts: Parts, group: Group, held: ExitStack, started: float) -> Plan:
+    """Let the first process plan, and hold the folder. The others follow its checkpoint, as a resumed run does."""
+    own: list[Plan] = []
+
+    def in_the_first_process() -> tuple[Checkpoint, Path]:
+        own.append(_plan_in_a_folder(settings, parts, group, held, started))
+        return own[0].run, own[0].folder
+
+    run, folder = group.on_first(in_the_first_process)
+    return own[0] if own else Plan(run, model_of(run, parts, folder), same_data(run, parts), [], folder)
+
+
+def _plan_in_a_folder(settings: TrainSettings, parts: Parts, group: Group, held: ExitStack, started: float) -> Plan:
+    """Plan a new or resumed run, and claim its folder. An earlier checkpoint branches into a new one."""
+    checkpoint = settings.resume
+    if checkpoint and checkpoint.is_dir():
+        checkpoint = checkpoint / LAST
+    continues = bool(checkpoint and is_latest(checkpoint, settings.output_dir or checkpoint.parent))
+    folder = settings.output_dir or (checkpoint.parent if checkpoint and continues else None)
+
+    # A run's folder is claimed before the slow work, and before reading a checkpoint that a live run may replace.
+    is_claimed = False
+    if folder and any((folder / name).exists() for name in (LOCK, LAST)):
+        held.enter_context(claim(folder, continues))
+        is_claimed = True
+
+    if checkpoint:
+        plan = plan_resumed_run(checkpoint, settings, parts, group.size)
+    else:
+        plan = plan_run(settings, parts, group, started)
+
+    if plan.data.files:
+        plan.data.files.refuse_inside(folder or RUNS)
+    folder = folder or fresh_folder(RUNS, "resumed" if checkpoint else plan.run.model_settings.name)
+    if not is_claimed:
+        held.enter_context(claim(folder, continues))
+    if plan.run.progress and not continues:  # a new folder has no best.pth to beat
+        plan.run.progress.best_ap = -1
+        plan.run.progress.evaluations_since_best = 0
+    return plan._replace(folder=folder)
+
+
+def _restore_training_state(trainer: Trainer, run: Checkpoint) -> None:
+    """Load what a resumed run was training with, once the EMA has taken over its scored weights."""
+    if run.optimizer:
+        trainer.model.load_state_dict(run.training_weights or run.model)
+        trainer.optimizer.load_state_dict(run.optimizer)
+        trainer.scaler.load_state_dict(run.scaler or trainer.scaler.state_dict())
+    for tensors in (run.model, run.training_weights or {}):  # their memory is needed
+        tensors.clear()
+
+
 def prepare_model(model: Any, recipe: Recipe, group: Group) -> None:
+    """Put the model on its device, in training mode and accelerated."""
     if recipe.sync_bn and group.size > 1:
         # timm's batch norms may hold their activation, which torch's converter would drop.
         timm = sys.modules.get("timm")
         (timm.layers.convert_sync_batchnorm if timm else nn.SyncBatchNorm.convert_sync_batchnorm)(model)
-    model.to(group.device).train()
+    accelerate(model).to(group.device).train()
 
 
 def compile_model(model: Any) -> None:
-    """The dense parts. The shapes of the rest depend on the data."""
+    """Compile the backbone and the RPN's head. The shapes of the rest depend on the data."""
     model.backbone.compile()
     model.rpn.head.compile()
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """The first group of parameters is the heads', the second the backbone's."""
-    in_body, learning = set(body_of(model).parameters()), [p for p in model.parameters() if p.requires_grad]
-    groups = [{"params": [p for p in learning if (p in in_body) == wanted]} for wanted in (False, True)]
+    """Make the optimiser. Its first group of parameters is the heads', and its second the backbone's."""
+    in_body = set(body_of(model).parameters())
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [parameter for parameter in learning if parameter not in in_body]},
+        {"params": [parameter for parameter in learning if parameter in in_body]},
+    ]
     optimizer: torch.optim.Optimizer
     if recipe.optimizer == "sgd":
         optimizer = torch.optim.SGD(groups, recipe.lr, recipe.momentum, weight_decay=recipe.wd, fused=True)
@@ -185,7 +280,7 @@ def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
 
 
 def _sum_over_classes(model: Any) -> None:
-    """Fitting a box is much the same skill for every class, and rare classes have few examples."""
+    """Give each class's box regressor the gradient of all: fitting a box is one skill, and some classes are rare."""
     for parameter in model.roi_heads.box_predictor.bbox_pred.parameters():
         if parameter.grad is not None:
             by_class = parameter.grad.unflatten(0, (-1, 4))
@@ -205,18 +300,20 @@ def _save(run: Checkpoint, ema: EMA, state: State, path: Path) -> None:
             scaler=state.trainer.scaler.state_dict(),
             score_threshold=state.score_threshold,
             epoch=state.step // state.steps_per_epoch,
-            progress=Progress(**{one.name: getattr(state, one.name) for one in fields(Progress)}),
+            progress=Progress(**progress_of(state)),
         ).save(path)
 
 
 def _test_only(settings: TrainSettings, parts: Parts) -> TrainResult:
-    if not (source := settings.resume or settings.init):
+    from faster_rcnn.validating import validate
+
+    source = settings.resume or settings.init
+    if not source:
         raise UserError("--test-only needs weights to score: give --resume or --init a run or a file.")
     if parts.train_data is not None:
         raise UserError("--test-only scores a --data-path. For a data set of your own, use `train_utils.evaluate`.")
     path = Path(source) / LAST if settings.resume and Path(source).is_dir() else Path(source)
     flags = given(settings) | {"weights_path": path, "min_size": settings.min_size and settings.min_size[-1]}
-    saved = read_model(path)
-    module = parts.module(saved.num_classes) if saved.settings.custom else None
-    scores = validating.validate(part_of(ValidateSettings, flags), module)
+    own = parts.model if read_model(path).settings.custom else None
+    scores = validate(part_of(ValidateSettings, flags), own)
     return TrainResult(path if path.is_dir() else path.parent, [scores.coco | scores.voc])

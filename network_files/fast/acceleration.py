@@ -1,7 +1,7 @@
 """Attaching the fast paths to a built model."""
 
 from dataclasses import astuple
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -12,7 +12,7 @@ from network_files.fast.matcher import AcceleratedMatcher
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FASTER_CLASS = {
+_FASTER_CLASS: dict[type, Any] = {
     kind.__bases__[-1]: kind
     for kind in Accelerated.__subclasses__()
     if kind.__module__ in (layers.__name__, stages.__name__)

@@ -14,7 +14,7 @@ from network_files.fast.memory import empty_map, rows
 
 
 class LiveBatchNorm(torch.autograd.Function):
-    """Equals `norm(x)` for an `nn.BatchNorm2d` in training mode, the update of its running statistics included."""
+    """Computes `norm(x)` for an `nn.BatchNorm2d` in training mode, the update of its running statistics included."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:

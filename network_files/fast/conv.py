@@ -20,7 +20,7 @@ WINOGRAD_MIN_PIXELS_A_CHANNEL = 3
 
 
 def conv_norm(x: Tensor, conv: nn.Conv2d, norm: nn.Module | None = None) -> Tensor:
-    """Equals `norm(conv(x))`, for stock layers."""
+    """Compute `norm(conv(x))`, for stock layers."""
     if norm is not None and has_fixed_statistics(norm):
         return _conv2d(x, conv, *folded(conv, norm, x))
     y = _conv2d(x, conv, conv.weight, conv.bias)
@@ -30,13 +30,13 @@ def conv_norm(x: Tensor, conv: nn.Conv2d, norm: nn.Module | None = None) -> Tens
 
 
 def conv_norm_relu(x: Tensor, conv: nn.Conv2d, norm: nn.Module | None, plus: Tensor | None) -> Tensor:
-    """Equals `F.relu(norm(conv(x)) + plus)`."""
+    """Compute `F.relu(norm(conv(x)) + plus)`."""
     y = conv_norm(x, conv, norm)
     return (y if plus is None else y.add_(plus)).relu_()
 
 
 def relu6_(x: Tensor) -> Tensor:
-    """Equals `F.relu6(x)`, and may overwrite `x`. For the backward pass it keeps one map, in recycled memory."""
+    """Compute `F.relu6(x)`, and may overwrite `x`. For the backward pass it keeps one map, in recycled memory."""
     return _ReLU6.apply(x) if x.requires_grad and on_cpu_in_float32(x) else F.relu6(x, inplace=True)
 
 

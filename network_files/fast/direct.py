@@ -12,7 +12,7 @@ from network_files.fast.products import sum_of_outer_products
 
 
 class DirectConv(torch.autograd.Function):
-    """Equals `F.conv2d(x, weight, bias, conv.stride, conv.padding)`."""
+    """Computes `F.conv2d(x, weight, bias, conv.stride, conv.padding)`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, conv: nn.Conv2d) -> Tensor:

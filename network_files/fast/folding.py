@@ -26,7 +26,7 @@ def has_fixed_statistics(norm: nn.Module) -> bool:
 
 @contextmanager
 def folding_at_once(network: nn.Module, x: Tensor) -> Iterator[None]:
-    """Around a pass of `x` through `network`; unless that holds the user's code, which may change a norm midway."""
+    """Prepare all fixed norms for one pass of `x`; unless `network` holds user code, which may change one."""
     if not fast_paths_allowed() or torch.jit.is_tracing():
         yield
         return
@@ -47,7 +47,7 @@ def folding_at_once(network: nn.Module, x: Tensor) -> Iterator[None]:
 
 
 def folded(conv: nn.Conv2d, norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and the bias of a convolution that equals `norm(conv(x))`."""
+    """Compute the weight and the bias of a convolution that equals `norm(conv(x))`."""
     if (pair := (_ready.get() or {}).get(norm)) is None:
         scale, shift = _scale_and_shift([norm])
         pair = scale.view(-1, 1, 1, 1), shift
@@ -62,14 +62,14 @@ def folded(conv: nn.Conv2d, norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def computing_type(x: Tensor) -> torch.dtype:
-    """That of a convolution over `x`."""
+    """Return the dtype in which a convolution on `x` runs, given autocast."""
     kind = x.device.type
     is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else x.dtype
 
 
 def _scale_and_shift(norms: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """y = (x - mean) / sqrt(variance + eps) * weight + bias, for all their channels in a row."""
+    """Express (x - mean) / sqrt(variance + eps) * weight + bias as a scale and a shift, for all the norms' channels."""
     columns = zip(*((norm.weight, norm.bias, norm.running_mean, norm.running_var) for norm in norms), strict=True)
     weight, bias, mean, variance = (torch.cat(column) if len(column) > 1 else column[0] for column in columns)
     scale = weight * (variance + norms[0].eps).rsqrt()

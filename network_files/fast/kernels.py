@@ -45,7 +45,7 @@ def _iou(
 def _repeats(
     boxes: tl.tensor, groups: tl.tensor, better: tl.tensor, worse: tl.tensor, end: tl.tensor, threshold: tl.tensor
 ) -> tl.tensor:
-    """[better, worse]: 1 where the first box would suppress the second."""
+    """Compute a [better, worse] table that is 1 where the first box would suppress the second."""
     row, column = better[:, None], worse[None, :]
     ax1, ay1, ax2, ay2 = _corners(boxes, row, row < end)
     bx1, by1, bx2, by2 = _corners(boxes, column, column < end)
@@ -64,7 +64,7 @@ def nms_kernel(
     TILE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """A program per row. It goes through the row tile by tile, and clears `alive` where a box is suppressed."""
+    """Go through one row tile by tile, and clear `alive` where a box is suppressed."""
     offset = tl.program_id(0) * width
     boxes, groups, alive = boxes + 4 * offset, groups + offset, alive + offset
     end = tl.load(ends + tl.program_id(0))
@@ -104,7 +104,7 @@ def match_kernel(
     SECOND_PASS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The first pass finds each candidate's best target, and each target's `highest` IoU. The second, who has that."""
+    """Find each candidate's best target and each target's `highest` IoU; or, in the second pass, who has that IoU."""
     image, index = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x1, y1, x2, y2 = _corners(candidates, image * image_step + index, index < count)
     best, chosen = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
@@ -130,7 +130,7 @@ def match_kernel(
 
 
 def survivors(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    """As `nms.survivors`."""
+    """Compute `network_files.nms.survivors` by the kernel."""
     rows, width = valid.shape
     alive = valid.int().contiguous()
     ends = (alive * torch.arange(1, width + 1, dtype=torch.int32, device=alive.device)).amax(dim=1)
@@ -142,7 +142,7 @@ def survivors(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) ->
 
 
 def best_overlaps(targets: Tensor, candidates: Tensor, keep_best: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """As `matching.best_overlaps`."""
+    """Compute `Matcher.best_overlaps` by the kernel."""
     (images, target_count, _), count = targets.shape, candidates.shape[-2]
     best_iou, highest = targets.new_empty(images, count), targets.new_zeros(images, target_count)
     best_target, is_best = torch.empty_like(best_iou, dtype=torch.int64), torch.zeros_like(best_iou, dtype=torch.bool)

@@ -76,7 +76,7 @@ class AcceleratedDinoV2WithFPN(Accelerated, _FoldsAtOnce, DinoV2WithFPN):
     pass
 
 
-class AcceleratedFeatures(Accelerated, _FoldsAtOnce, Features):
+class AcceleratedFeatures(Accelerated, _FoldsAtOnce, Features):  # type: ignore[misc]
     pass
 
 

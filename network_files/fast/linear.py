@@ -16,7 +16,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class LinearProduct(torch.autograd.Function):
-    """Equals `F.linear(x, weight, bias)` for a matrix, and `F.conv2d(x, weight, bias)` for a map and a 1x1 kernel."""
+    """Computes `F.linear(x, weight, bias)` for a matrix, and `F.conv2d(x, weight, bias)` for a map and a 1x1 kernel."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

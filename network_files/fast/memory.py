@@ -21,7 +21,7 @@ SPARE = 1.3  # all blocks together, over the most that were ever in use at once
 
 
 def rows(feature_map: Tensor) -> Tensor:
-    """[N, C, ...] -> [N * ..., C]: a view if the map is channels-last, else a copy."""
+    """Reshape [N, C, ...] to [N * ..., C]: as a view if the map is channels-last, and otherwise as a copy."""
     return feature_map.movedim(1, -1).reshape(-1, feature_map.shape[1]).contiguous()
 
 
@@ -38,7 +38,7 @@ class Recycler:
         self._lock = threading.RLock()  # a collected detector gives back its memory, at any moment
 
     def empty(self, count: int, channels: int, *size: int) -> Tensor:
-        """Equals a float32 `torch.empty` on the CPU, with the channels last in memory."""
+        """Make an empty float32 tensor on the CPU, with the channels last in memory."""
         values = count * channels * math.prod(size)
         if values < SMALL:
             layout = (0, *range(2, len(size) + 2), 1)
@@ -62,7 +62,7 @@ class Recycler:
                 self.blocks, self.most_in_use = kept[::-1], min(self.most_in_use, total // 4)
 
     def _find(self, values: int) -> _Block:
-        """The smallest idle block that is large enough; a new one if none is, or if a closer fit is affordable."""
+        """Find the smallest idle block that is large enough; a new one if none is, or if a closer fit is affordable."""
         place = bisect_left(self.blocks, values, key=lambda block: block.memory.size)
         found = next((block for block in self.blocks[place:] if block.user() is None), None)
         if found and found.memory.size <= SPARE * values:

@@ -19,7 +19,7 @@ CHUNK = 2**19  # so they are made this many at a time
 
 
 def product(table: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Equals `F.linear(table, weight, bias)`: [M, C] and [K, C] -> [M, K]."""
+    """Compute `F.linear(table, weight, bias)`: [M, C] and [K, C] -> [M, K]."""
     count, channels = len(table), len(weight)
     if not ONEDNN:
         output = empty_map(count, channels)
@@ -33,14 +33,14 @@ def product(table: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def sum_of_outer_products(left: Tensor, right: Tensor) -> Tensor:
-    """Equals `left.T @ right`, which is a weight's gradient: [M, K] and [M, C] -> [K, C]."""
+    """Compute `left.T @ right`, which is a weight's gradient: [M, K] and [M, C] -> [K, C]."""
     if ONEDNN and len(right) > right.shape[1]:
         return grouped_outer_products(left[:, None], right[:, None])[0]
     return product(left.T, right.T)
 
 
 def grouped_product(table: Tensor, weight: Tensor) -> Tensor:
-    """A `product` for each group: [M, G, C] and [G, K, C] -> [M, G, K]."""
+    """Compute a `product` for each group: [M, G, C] and [G, K, C] -> [M, G, K]."""
     if not ONEDNN:
         return torch.bmm(table.transpose(0, 1), weight.mT).transpose(0, 1)
     output = F.conv2d(_as_map(table), weight.view(-1, table.shape[2], 1, 1), groups=len(weight))
@@ -48,7 +48,7 @@ def grouped_product(table: Tensor, weight: Tensor) -> Tensor:
 
 
 def grouped_outer_products(left: Tensor, right: Tensor) -> Tensor:
-    """A `sum_of_outer_products` for each group: [M, G, K] and [M, G, C] -> [G, K, C]."""
+    """Compute a `sum_of_outer_products` for each group: [M, G, K] and [M, G, C] -> [G, K, C]."""
     if not ONEDNN:
         return torch.bmm(left.permute(1, 2, 0), right.transpose(0, 1))
     _, groups, channels = right.shape

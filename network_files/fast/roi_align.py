@@ -30,7 +30,7 @@ def roi_align(
     samples: int,
     maximum: bool = False,
 ) -> Tensor:
-    """Equals `torchvision.ops.roi_align(aligned=False)` on each RoI's own map; `boxes` are in that map's cells.
+    """Compute `torchvision.ops.roi_align(aligned=False)` on each RoI's own map; `boxes` are in that map's cells.
 
     With `maximum`, a bin is the largest of its samples and not their mean. Returns [R, C, *output_size].
     """
@@ -50,7 +50,7 @@ def roi_align(
 
 
 def _pairs(y: Tensor, x: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Two [R, B, S, 2] -> [R, B * B, S * S * 4]: each vertical neighbour combined with each horizontal one."""
+    """Combine each vertical neighbour with each horizontal one: two [R, B, S, 2] -> [R, B * B, S * S * 4]."""
     samples = y.shape[2]
     y = y[:, :, :, None, :, None].expand(-1, -1, -1, samples, -1, 2).flatten(2)
     x = x[:, :, None, :, None, :].expand(-1, -1, samples, -1, 2, -1).flatten(2)
@@ -58,7 +58,7 @@ def _pairs(y: Tensor, x: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) ->
 
 
 def _neighbours(low: Tensor, high: Tensor, cells: Tensor, bins: int, samples: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the two cells around each sample and their weights: both [R, B, S, 2]."""
+    """Find the two cells around each sample along one axis, and their weights: both [R, B, S, 2]."""
     steps = (torch.arange(bins * samples, device=low.device) + 0.5) / (bins * samples)
     position = low[:, None] + steps * (high - low).clamp(min=1)[:, None]
     last = cells[:, None] - 1
@@ -72,7 +72,7 @@ def _neighbours(low: Tensor, high: Tensor, cells: Tensor, bins: int, samples: in
 
 
 class _WeightedRows(torch.autograd.Function):
-    """Equals `embedding_bag` and the move to [R, C * bins], with no large tensor outside recycled memory."""
+    """Computes `embedding_bag` and the move to [R, C * bins], with no large tensor outside recycled memory."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, index: Tensor, weight: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from network_files.tensors import constant
 
 
 def feature_table(maps: Sequence[Tensor]) -> Tensor:
-    """[cells, C], ordered by level, image, row and column."""
+    """Stack the maps into one [cells, C] table, ordered by level, image, row and column."""
     return torch.cat([rows(level) for level in maps]) if len(maps) > 1 else rows(maps[0])
 
 
 def locate(maps: Sequence[Tensor], level: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The first table row, the height and the width of the map of each `level` and `image`."""
+    """Return the first table row, the height and the width of the map of each `level` and `image`."""
     starts = accumulate((m.shape[0] * m.shape[2] * m.shape[3] for m in maps), initial=0)
     layout = constant(tuple((start, *m.shape[2:]) for m, start in zip(maps, starts, strict=False)), level, torch.int64)
     start, height, width = layout[level].unbind(-1)

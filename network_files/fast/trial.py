@@ -42,7 +42,7 @@ def first_line(error: BaseException) -> str:
 
 
 def is_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    """Against the size of the whole tensor. Of integers and masks, that share of the entries may differ."""
+    """Tell whether two tensors differ by at most `tolerance` of their norm; for integers, in that share of entries."""
     if not first.is_floating_point():
         return bool((first != second).sum() <= tolerance * first.numel())
     return bool((first.float() - second.float()).norm() <= tolerance * second.float().norm())

@@ -26,7 +26,7 @@ CHUNK = 2**16  # tiles times channels in one go, so that the intermediate values
 
 
 def _evaluation(terms: int) -> np.ndarray:
-    """[6, terms]: a polynomial's coefficients -> its values at the points."""
+    """Make the [6, terms] matrix that turns a polynomial's coefficients into its values at the points."""
     return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
 
@@ -40,7 +40,7 @@ TO_OUTPUT = _in_two_dimensions(_evaluation(4).T)  # [16, 36]
 
 
 def _tiles(shape: torch.Size, margin: int) -> Tensor:
-    """[T, pixels a tile]: the rows of each 4x4 tile with a margin around it; -1 outside the map."""
+    """List the table rows of each 4x4 tile with a margin around it, as [T, pixels]; -1 is outside the map."""
     count, _, height, width = shape
     grid = torch.arange(count * height * width).view(count, height, width)
     grid = F.pad(grid, (margin, margin + -width % 4, margin, margin + -height % 4), value=-1)
@@ -49,7 +49,7 @@ def _tiles(shape: torch.Size, margin: int) -> Tensor:
 
 
 def _chunks(x: Tensor, channels: int, needed: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """The input tiles and the output tiles, a few at a time; only those that hold a `needed` row, if given."""
+    """Yield the input tiles and the output tiles, a few at a time; only those that hold a `needed` row, if given."""
     sources, targets = _tiles(x.shape, margin=1), _tiles(x.shape, margin=0)
     if needed is not None:
         chosen = torch.cat([needed, needed.new_zeros(1)])[sources].any(dim=1)  # the extra entry answers for row -1
@@ -59,14 +59,14 @@ def _chunks(x: Tensor, channels: int, needed: Tensor | None) -> Iterator[tuple[T
 
 
 def _transformed(matrix: Tensor, table: Tensor, tiles: Tensor) -> Tensor:
-    """[T, 36, channels]: `matrix` applied to each of the tiles, with zeros outside the map."""
+    """Apply `matrix` to each of the tiles, with zeros outside the map. Returns [T, 36, channels]."""
     index = tiles.flatten()
     pixels = table.index_select(0, index.clamp(min=0)).index_fill_(0, (index < 0).nonzero()[:, 0], 0)
     return torch.bmm(matrix.expand(len(tiles), -1, -1), pixels.view(*tiles.shape, -1))
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, nonzero: Tensor | None = None) -> Tensor:
-    """The convolution itself. Tiles with none of the `nonzero` rows are known to give zero."""
+    """Convolve `x`. Tiles with none of the `nonzero` rows are known to give zero."""
     out_channels, in_channels = weight.shape[:2]
     kernel = (FROM_KERNEL @ weight.reshape(-1, 9).T).view(36, out_channels, in_channels)
     output = empty_map(x.shape[0], out_channels, *x.shape[2:])
@@ -97,7 +97,7 @@ def _weight_gradient(x: Tensor, gradient: Tensor, nonzero: Tensor) -> Tensor:
 
 
 class WinogradConv(torch.autograd.Function):
-    """Equals `F.conv2d(x, weight, bias, padding=1)`.
+    """Computes `F.conv2d(x, weight, bias, padding=1)`.
 
     The backward pass skips tiles whose gradient is zero: on the pyramid's maps, all those that no sampled RoI or
     anchor touched.

@@ -24,7 +24,7 @@ from data_samples import (
 )
 from PIL import Image, ImageEnhance, ImageOps
 
-from data_utils import copies, thumbnails
+from data_utils import duplicates, thumbnails
 from data_utils.dataset import load_for_scoring, load_for_training, load_to_resume
 from data_utils.errors import UserError
 from data_utils.provenance import DataRecord
@@ -166,7 +166,7 @@ def test_photos_of_one_fixed_scene_can_be_split(tmp_path, side, moves):
         put(tmp_path / f"{stem}.xml", xml(("cat", x, y, x + side, y + side), size=(320, 240)))
     reader = Reader(DataSettings(data_path=tmp_path))
     images = reader.decode(reader.listing.samples)
-    assert len(set(copies.copy_groups(list(images), list(images.values())))) >= 55
+    assert len(set(duplicates.copy_groups(list(images), list(images.values())))) >= 55
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from data_samples import photo, put
 from PIL import Image, ImageOps
 
 from data_utils.errors import UserError
-from data_utils.pictures.drawing import class_colour
-from data_utils.pictures.fonts import font_for
-from data_utils.pictures.images import find_images, inspect_image, load_image, to_rgb
+from data_utils.images.decoding import find_images, inspect_image, load_image, to_rgb
+from data_utils.images.drawing import class_colour
+from data_utils.images.fonts import font_for
 from draw_box_utils import draw_objs
 from faster_rcnn.inference.sources import to_picture
 

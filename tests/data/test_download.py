@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from data_samples import CAT, read, voc
 
-from data_utils import download as downloading
+from data_utils import public_datasets as downloading
 from data_utils.errors import UserError
 from faster_rcnn.commands import download
 
@@ -30,7 +30,7 @@ def fetch(tmp_path, monkeypatch):
     def run(*bodies, md5=None, length=None):
         served.update({f"/{n}.tar": (body, length) for n, body in enumerate(bodies)})
         urls = {f"http://127.0.0.1:{server.server_port}{path}": md5 for path in served}
-        monkeypatch.setitem(downloading.SOURCES, "voc2007", downloading.Source(urls, INSIDE, INSIDE, "credit"))
+        monkeypatch.setitem(downloading.SOURCES, "voc2007", downloading.PublicDataset(urls, INSIDE, INSIDE, "credit"))
         download.run(download.Settings(name="voc2007", output_dir=tmp_path / "out"))
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -25,7 +25,7 @@ from data_samples import (
 from PIL import Image
 from pycocotools import mask
 
-from data_utils.pictures.images import load_image
+from data_utils.images.decoding import load_image
 from train_utils.dataset import target_of
 
 CAT_IN_PERCENT = {"x": 10, "y": 10, "width": 40, "height": 40, "rectanglelabels": ["cat"]}

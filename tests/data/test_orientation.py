@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from data_samples import CAT, coco, load, notes, photo, put, read, xml
 
-from data_utils.pictures.images import load_image
+from data_utils.images.decoding import load_image
 
 LOW = ("cat", 8, 50, 40, 78)  # fits only the upright 60 x 80
 WIDE = ("cat", 50, 6, 78, 30)  # fits only the stored 80 x 60

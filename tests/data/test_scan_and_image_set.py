@@ -6,9 +6,9 @@ import threading
 import pytest
 from data_samples import CAT, DOG, load, photo, put, read, voc, xml
 
-from data_utils.disk import scan as scanning
 from data_utils.errors import BadFile
 from data_utils.image_set import ImageSet
+from data_utils.io import scan as scanning
 
 
 @pytest.fixture

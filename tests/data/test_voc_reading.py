@@ -5,9 +5,9 @@ import pytest
 from data_samples import CAT, DOG, element, load, photo, put, read, refusal, voc, xml
 
 from data_utils.classes import VOC_CLASSES, read_classes
-from data_utils.disk.files import MAX_ANNOTATION_BYTES
 from data_utils.errors import UserError
-from data_utils.pictures.images import load_image
+from data_utils.images.decoding import load_image
+from data_utils.io.files import MAX_ANNOTATION_BYTES
 
 ONE_CAT = {"all": {"a": [CAT]}}
 

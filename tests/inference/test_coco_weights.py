@@ -18,8 +18,8 @@ import faster_rcnn
 from benchmarks.reference import torchvision_model
 from data_utils.errors import UserError
 from faster_rcnn import Detector
-from faster_rcnn.downloads import Download
 from faster_rcnn.presets import COCO_MODEL, PRESETS, preset
+from faster_rcnn.weights.downloads import Download
 
 SMALL = "mobilenet_v3_large_320_fpn"
 AIRPLANE, COUCH = 5, 63

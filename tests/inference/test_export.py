@@ -13,7 +13,7 @@ from toy_data import QUICK, ROOT, cli, finish, load, start, write_toy_data
 import faster_rcnn
 from data_utils.records import Detections
 from faster_rcnn import Detector, UserError, presets
-from faster_rcnn.exporting.checked import BOX_TOLERANCE, agree
+from faster_rcnn.exporting.export import BOX_TOLERANCE, agree
 from faster_rcnn.exporting.graph import SingleImageDetector, resized
 from network_files import GeneralizedRCNNTransform
 

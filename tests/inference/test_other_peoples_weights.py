@@ -11,7 +11,7 @@ from backbone.weights import read_weights
 from benchmarks.reference import torchvision_model
 from faster_rcnn import Detector, UserError, create_model
 from faster_rcnn.presets import preset
-from faster_rcnn.saved_models import model_in
+from faster_rcnn.weights.saved_models import model_in
 
 
 def with_old_keys(state):

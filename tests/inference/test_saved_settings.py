@@ -20,6 +20,7 @@ from faster_rcnn.models import build_model, settings_of
 from faster_rcnn.presets import PRESETS, preset
 from network_files import FasterRCNN
 
+FORMAT_2 = "f3df6a7"
 FORMAT_1 = "d2799fd"
 CLASSES = ["blue", "red"]
 
@@ -86,13 +87,17 @@ def test_create_model_takes_weights_and_keywords(trained, tmp_path):
         Detector(same, CLASSES).save(trained / "best.pth")
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="that release needs Python 3.11")
-def test_format_1_runs_predict_score_resume_and_serve_as_config(toy, tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", FORMAT_1], capture_output=True, check=False)
+def check_out(commit, folder):
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True, check=False)
     if archive.returncode:
         pytest.skip("needs the project's git history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(tmp_path / "old", filter="data")
+        tar.extractall(folder, filter="data")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="that release needs Python 3.11")
+def test_format_1_runs_predict_score_resume_and_serve_as_config(toy, tmp_path):
+    check_out(FORMAT_1, tmp_path / "old")
     torch.save(MobileNetV2().state_dict(), tmp_path / "imagenet.pth")
     program = f"""
 import faster_rcnn, shutil
@@ -135,4 +140,38 @@ print(faster_rcnn.Detector.load("tuned").predict({str(toy / "JPEGImages/toy00.pn
             1,
         )
         == 0
+    )
+
+
+def test_format_2_runs_and_onnx_files_predict_score_and_resume(toy, tmp_path):
+    check_out(FORMAT_2, tmp_path / "old")
+    photo = toy / "JPEGImages/toy00.png"
+    program = f"""
+import faster_rcnn, json, shutil
+from faster_rcnn.exporting import checked
+checked.agree = lambda *_: True  # so short a run has no detections worth comparing
+class KeepsStep3:
+    def on_step_end(self, state):
+        if state.step == 4:
+            shutil.copytree("run", "stopped")
+options = dict(data_path={str(toy)!r}, init="none", min_size=64, epochs=3, device="cpu", checkpoint_minutes=0)
+faster_rcnn.train(output_dir="run", callbacks=[KeepsStep3()], **options)
+faster_rcnn.export(weights_path="run/last.pth", output="run.onnx")
+found = [faster_rcnn.Detector.load(path).predict({str(photo)!r}, 0.05) for path in ("run/last.pth", "run.onnx")]
+print(json.dumps([one.scores.tolist() for one in found]))
+"""
+    scores = json.loads(finish(start("-c", program, cwd=tmp_path, PYTHONPATH=str(tmp_path / "old"))).splitlines()[-1])
+    whole = read_results(tmp_path / "run")
+    for path, expected in zip(("run/last.pth", "run.onnx"), scores, strict=True):
+        assert expected and Detector.load(tmp_path / path).predict(photo, 0.05).scores == pytest.approx(
+            expected, abs=1e-4
+        )
+        scored = faster_rcnn.validate(weights_path=tmp_path / path, data_path=toy, output_dir=tmp_path / "scores")
+        assert scored.coco["AP"] == pytest.approx(whole[-1]["AP"], abs=1e-3)
+    assert cli("train", "--resume", tmp_path / "stopped") == 0
+    resumed = read_results(tmp_path / "stopped")
+    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in whole], rel=0.05)
+    assert [row["lr"] for row in resumed] == [row["lr"] for row in whole]
+    assert (
+        cli("train", "--config", tmp_path / "run/config.json", "--output-dir", tmp_path / "again", "--epochs", 1) == 0
     )

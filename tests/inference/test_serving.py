@@ -20,7 +20,7 @@ from toy_data import cli, finish, start
 from data_utils.log import warn_once
 from draw_box_utils import draw_objs
 from faster_rcnn import Detector, UserError
-from faster_rcnn.inference import shrinking, torch_engine, video
+from faster_rcnn.inference import sources, torch_engine, video
 from faster_rcnn.presets import preset
 from network_files.fast.memory import recycler
 
@@ -183,9 +183,9 @@ def test_tags_give_way_to_small_crowded_objects():
 def test_a_large_photo_is_shrunk_as_the_model_would(detector, photo, monkeypatch):
     large = photo.resize((2500, 1664))
     own = torch.nn.functional.interpolate(to_tensor(large)[None], (64, 96), mode="bilinear")[0]
-    assert (to_tensor(shrinking.shrunk(large, detector.engine.settings)[0]) - own).abs().max() <= 1.01 / 255
+    assert (to_tensor(sources.shrunk(large, detector.engine.settings)[0]) - own).abs().max() <= 1.01 / 255
     quick = detector.predict(large)
-    monkeypatch.setattr(shrinking, "LARGE", 10**9)
+    monkeypatch.setattr(sources, "LARGE", 10**9)
     np.testing.assert_allclose(quick.boxes, detector.predict(large).boxes, atol=2500 / 96)  # a pixel of the input
 
 
@@ -211,7 +211,7 @@ import warnings
 from PIL import Image
 Image.MAX_IMAGE_PIXELS = 100
 warnings.simplefilter("error")
-from data_utils.pictures.images import load_image
+from data_utils.images.decoding import load_image
 print(load_image("a.png").size, load_image("a.tif").size, Image.MAX_IMAGE_PIXELS)
 """
     assert finish(start("-c", program, cwd=tmp_path)).strip() == "(40, 30) (40, 30) 100"

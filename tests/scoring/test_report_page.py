@@ -12,7 +12,7 @@ from scoring_cases import FAR, A, B, C, found, image, random_scene
 from faster_rcnn.report import write_report
 from faster_rcnn.report.canvas import add_legend, new_plot
 from faster_rcnn.report.wording import findings
-from train_utils.scoring import score
+from train_utils.metrics import score
 
 LOSSES = ["loss", "loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg"]
 

@@ -8,7 +8,7 @@ from scoring_cases import A, found, image, random_scene
 
 from data_utils.errors import UserError
 from my_dataset import VOCDataSet
-from train_utils.scoring import read_coco_results, score, write_coco_results
+from train_utils.metrics import read_coco_results, score, write_coco_results
 
 ENTRY = {"image_id": 1, "category_id": 7, "bbox": [10, 20, 30, 40], "score": 0.5}
 

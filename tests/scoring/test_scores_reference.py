@@ -12,9 +12,9 @@ from pycocotools.cocoeval import COCOeval
 from scoring_cases import found, image, random_scene
 
 import faster_rcnn
-from train_utils.scoring import score, write_coco_results
-from train_utils.scoring.tables import found_table, truth_table
-from train_utils.scoring.voc import evaluate_voc
+from train_utils.metrics import score, write_coco_results
+from train_utils.metrics.tables import found_table, truth_table
+from train_utils.metrics.voc import evaluate_voc
 
 CASES = Path(__file__).resolve().parents[3] / "shared" / "data" / "metric-cases"
 published = pytest.mark.skipif(not CASES.is_dir(), reason="needs ../shared/data/metric-cases")

@@ -11,7 +11,7 @@ import pytest
 from scoring_cases import FAR, A, B, C, found, image, random_scene
 
 from data_utils.errors import UserError
-from train_utils.scoring import detection_cap, score, write_scores
+from train_utils.metrics import detection_cap, score, write_scores
 
 HALF = 51 / 101  # COCO's AP for full precision up to a recall of one half: 51 of its 101 steps
 

@@ -21,11 +21,11 @@ import faster_rcnn
 from backbone import pretrained
 from backbone.vit import VisionTransformer
 from faster_rcnn import Detector
-from faster_rcnn.training import budget, new_run
+from faster_rcnn.auto import budget, choices
+from faster_rcnn.auto.probe import Probe, correctly_classified, probe
 from faster_rcnn.training.caching import cache_for
-from faster_rcnn.training.probe import Probe, probe, told_right
+from my_dataset import VOCDataSet
 from train_utils import feature_cache
-from train_utils.dataset import VOCDataSet
 from train_utils.stop_signals import Stopped
 from train_utils.time_limit import SECONDS_TO_SAVE
 
@@ -152,7 +152,7 @@ def planned(monkeypatch, data, folder, **options):
 
 @pytest.fixture
 def dinov2_wins(monkeypatch):
-    monkeypatch.setattr(new_run, "probe", lambda *_: Probe(torch.ones(50, dtype=torch.bool), torch.arange(50) < 25))
+    monkeypatch.setattr(choices, "probe", lambda *_: Probe(torch.ones(50, dtype=torch.bool), torch.arange(50) < 25))
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def hub(tmp_path, monkeypatch, placed):
 
     monkeypatch.setattr(pretrained, "placed_file", {"mobilenet_v2.pth": placed / "backbone/mobilenet_v2.pth"}.get)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("faster_rcnn.training.probe.SIZES", (64, 96))
+    monkeypatch.setattr("faster_rcnn.auto.probe.SIZES", (64, 96))
     monkeypatch.setattr(Probe, "model", "dinov2_fpn")
     monkeypatch.setattr("time.sleep", lambda _: None)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -239,8 +239,8 @@ def test_only_a_large_and_sure_lead_chooses_dinov2(objects, dinov2, mobilenet, n
 
 def test_the_probe_is_tried_on_objects_that_it_has_not_seen(tmp_path, monkeypatch):
     labels, noise = torch.randint(1, 5, (200,)), torch.randn(200, 400)
-    assert told_right([noise], labels, torch.arange(200) % 8).float().mean() < 0.4
-    monkeypatch.setattr("faster_rcnn.training.probe.SIZES", (64, 96))
+    assert correctly_classified([noise], labels, torch.arange(200) % 8).float().mean() < 0.4
+    monkeypatch.setattr("faster_rcnn.auto.probe.SIZES", (64, 96))
     result = probe(VOCDataSet(write_toy_data(tmp_path / "data", train=17, background=(3,))), torch.device("cpu"))
     assert len(result.dinov2) == 32 and result.dinov2.all() and result.model == "mobilenet_v2_fpn"
 

@@ -17,15 +17,16 @@ from backbone import MobileNetV2, pretrained
 from data_utils.classes import VOC_CLASSES
 from data_utils.image_set import ImageSet
 from data_utils.records import AnnotatedImage
-from faster_rcnn import Detector, UserError, create_model, presets, weights
+from faster_rcnn import Detector, UserError, create_model, presets
+from faster_rcnn.auto.input_size import fit_to_data
 from faster_rcnn.options import from_plain
 from faster_rcnn.presets import preset
-from faster_rcnn.saved_models import COCO_CLASSES
 from faster_rcnn.settings import TrainSettings
-from faster_rcnn.training.input_size import fit_to_data
-from faster_rcnn.training.new_run import new_run
 from faster_rcnn.training.parts import Parts
+from faster_rcnn.training.planning import plan_run
 from faster_rcnn.training.recipes import complete_recipe
+from faster_rcnn.weights.initial import rows_by_name
+from faster_rcnn.weights.saved_models import COCO_CLASSES
 from train_utils import Recipe
 from train_utils.distributed import Group
 
@@ -70,7 +71,7 @@ def test_the_rate_follows_the_total_batch_and_epochs_scale_the_schedule():
 
 def plan(toy, script=None, **flags):
     settings, parts = from_plain(TrainSettings, {"data_path": toy} | flags), parts_of(script) if script else Parts()
-    return new_run(settings, parts, Group(torch.device("cpu")), time.monotonic())[0]
+    return plan_run(settings, parts, Group(torch.device("cpu")), time.monotonic())[0]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,7 @@ def test_known_classes_keep_their_rows(trained, toy, tmp_path):
 
 
 def test_coco_knows_every_voc_class():
-    rows = weights.rows_by_name(VOC_CLASSES, COCO_CLASSES)
+    rows = rows_by_name(VOC_CLASSES, COCO_CLASSES)
     assert rows[:3] == [0, 5, 2] and len(set(rows) - {None}) == 21
 
 

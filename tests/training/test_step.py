@@ -67,7 +67,7 @@ def test_a_step_makes_the_host_wait_three_times_whatever_the_batch(count, monkey
     trainer = trainer_of(create_model("mobilenet_v2_fpn", 3, min_size=96), CPU)
     batches = batches_of(*sample_images(count), [range(count)])
     with waits, Copies(waits):
-        trainer.step(batches, {"stop": 0})
+        trainer.step(batches)
     assert waits.seen == ["aten._local_scalar_dense", "aten.nonzero", "tolist"]
 
 
@@ -88,7 +88,7 @@ def test_accumulating_equals_one_large_batch():
     updated = []
     for parts in ([[0, 1, 2, 3]], [[0], [1, 2, 3]]):
         trainer = trainer_of(copy.deepcopy(model), CPU)
-        trainer.step(batches_of(*data, parts), {})
+        trainer.step(batches_of(*data, parts))
         updated.append(trainer.model.state_dict())
     torch.testing.assert_close(*updated, atol=1e-5, rtol=0)
     assert (updated[0]["rpn.head.cls_logits.bias"] - model.rpn.head.cls_logits.bias).abs().max() > 1e-3
@@ -98,13 +98,13 @@ def test_accumulating_equals_one_large_batch():
 def test_a_non_finite_step_changes_nothing(where):
     model = create_model("mobilenet_v2_fpn", 3, min_size=64, norm="live")
     trainer, (images, targets) = trainer_of(model, CPU), sample_images(2)
-    assert trainer.step(batches_of(images, targets, [[0, 1]]), {}).finite
+    assert trainer.step(batches_of(images, targets, [[0, 1]])).finite
     before = copy.deepcopy([model.state_dict(), trainer.optimizer.state_dict()["state"]])
     if where == "loss":
         images[1][0, 5, 5] = torch.nan
     else:
         model.rpn.head.cls_logits.bias.register_hook(lambda gradient: gradient * torch.inf)
-    assert not trainer.step(batches_of(images, targets, [[0, 1]]), {}).finite
+    assert not trainer.step(batches_of(images, targets, [[0, 1]])).finite
     torch.testing.assert_close([model.state_dict(), trainer.optimizer.state_dict()["state"]], before, rtol=0, atol=0)
 
 
@@ -121,7 +121,7 @@ def test_the_dense_parts_compile_whole_at_few_shapes(monkeypatch):
     compile_model(model)
     trainer, (_, targets) = trainer_of(model, CPU), sample_images(1)
     for width in (97, 100, 127):
-        assert trainer.step(batches_of([torch.rand(3, 64, width)], targets, [[0]]), {}).finite
+        assert trainer.step(batches_of([torch.rand(3, 64, width)], targets, [[0]])).finite
     assert 2 <= len(graphs) <= 3  # the backbone, and the RPN head with and without gradients
 
 

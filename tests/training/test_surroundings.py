@@ -12,7 +12,7 @@ from PIL import Image
 from toy_data import QUICK, assert_same_weights, cli, load, write_toy_data
 
 import faster_rcnn
-from data_utils.disk.naming import fresh_folder, reserved
+from data_utils.io.naming import fresh_folder, reserved
 from train_utils.run_folder import newest_weights
 from train_utils.step import Trainer
 

@@ -8,7 +8,7 @@ from torch import nn
 from toy_data import load, write_toy_data
 
 import faster_rcnn
-from faster_rcnn.training.symmetry import free_augmentations, largest_shift
+from faster_rcnn.auto.symmetry import free_augmentations, largest_shift
 from my_dataset import VOCDataSet
 
 
@@ -62,7 +62,7 @@ def test_a_small_mark_that_decides_the_class_counts():
 
 @pytest.mark.parametrize(("flags", "added"), [({}, ["vflip"]), ({"augment": ["hflip", "zoom"]}, [])])
 def test_a_run_records_them_unless_the_flag_is_given(tmp_path, monkeypatch, flags, added):
-    monkeypatch.setattr("faster_rcnn.training.new_run.free_augmentations", lambda *_: ("vflip",))
+    monkeypatch.setattr("faster_rcnn.auto.choices.free_augmentations", lambda *_: ("vflip",))
     torch.save(faster_rcnn.create_model("mobilenet_v2_fpn", 3).backbone.body.state_dict(), tmp_path / "imagenet.pth")
     options = {"init": tmp_path / "imagenet.pth", "min_size": 64, "epochs": 1, "output_dir": tmp_path / "run"}
     run = faster_rcnn.train(data_path=write_toy_data(tmp_path / "data", train=4, val=1), **options, **flags)

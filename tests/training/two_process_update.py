@@ -54,7 +54,7 @@ def trainer_of(model, group):
 
 def update(group, parts):
     trainer = trainer_of(model_with_fixed_samples(), group)
-    trainer.step(batches_of(*sample_images(4), parts), {})
+    trainer.step(batches_of(*sample_images(4), parts))
     return trainer.model.state_dict()
 
 

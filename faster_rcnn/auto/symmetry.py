@@ -1,0 +1,90 @@
+"""Finding images that look the same when flipped or rotated, as cells do. For them, those changes are free data.
+
+A change is taken only if it hardly moves the mean features of any class: neither against the spread of that class, as
+it would for a dog, nor against the distance to the next class, as it would for a 6 beside a 9.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms.functional import normalize, pil_to_tensor
+
+from backbone.stages import body_of
+from data_utils.errors import BadFile
+from data_utils.image_set import ImageSet
+from data_utils.images.decoding import load_annotated
+from train_utils.evaluation import evaluating
+from train_utils.recipe import Augmentation
+
+IMAGES = 64
+FEWEST, MOST, MOST_PER_IMAGE = 16, 48, 3  # objects of a class
+SIDE, CONTEXT = 96, 1.5  # a crop's pixels, and its side against the object's longer one
+# Blood cells have a `largest_shift` of 0.01 when flipped and 0.03 when turned; everyday objects 0.03 to 0.5 for both.
+FLIP_SHIFT, TURN_SHIFT = 0.015, 0.04
+GAP_FACTOR = 5  # with those limits, a mean may move a fifth of the squared distance to the next class at most
+WIDEST = 1.4  # aspect ratio; a batch of wider images, some of them turned, would be mostly padding
+
+
+@torch.no_grad()
+def free_augmentations(model: Any, images: ImageSet) -> tuple[Augmentation, ...]:
+    """Choose the flips and turns that suit the images, by the coarsest features of `model`'s pretrained backbone."""
+    crops = _crops(images)
+    if min((len(crops[label]) for label in np.unique(images.labels).tolist()), default=0) < FEWEST:
+        return ()
+    mean, std = model.transform.image_mean, model.transform.image_std
+    by_class = [normalize(torch.stack(own) / 255, mean, std) for own in crops.values()]
+
+    def features(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        with evaluating(model):
+            return [_coarsest(body_of(model)(change(x))).mean(dim=(2, 3)) for x in by_class]
+
+    upright = features(torch.clone)
+    if not largest_shift(upright, features(lambda x: x.flip(2))) <= FLIP_SHIFT:
+        return ()
+    is_squarish = np.median(images.sizes.max(axis=1) / images.sizes.min(axis=1)) <= WIDEST
+    may_turn = is_squarish and largest_shift(upright, features(lambda x: x.rot90(1, (2, 3)))) <= TURN_SHIFT
+    return ("vflip", "rot90") if may_turn else ("vflip",)
+
+
+def largest_shift(before: list[Tensor], after: list[Tensor]) -> float:
+    """Measure how far a class's mean of [objects, C] features moves, squared, over the lesser of the two scales.
+
+    The sampling noise of each mean is subtracted. Classes that the features cannot tell apart give infinity.
+    """
+
+    def noise(x: Tensor) -> Tensor:
+        return x.var(dim=0).sum() / len(x)
+
+    ratios = []
+    for own, changed in zip(before, after, strict=True):
+        others = [other for other in before if other is not own]
+        gaps = [(own.mean(0) - other.mean(0)).square().sum() - noise(own) - noise(other) for other in others]
+        scale = min([own.var(dim=0).sum(), *(GAP_FACTOR * gap for gap in gaps)])
+        shift = (changed - own).mean(0).square().sum() - noise(changed - own)
+        ratios.append(float(shift / scale) if scale > 0 else np.inf)
+    return max(ratios)
+
+
+def _coarsest(maps: Any) -> Tensor:
+    if isinstance(maps, Tensor):
+        return maps
+    return [*maps.values()][-1] if isinstance(maps, dict) else maps[-1]
+
+
+def _crops(images: ImageSet) -> defaultdict[int, list[Tensor]]:
+    """Crop [3, SIDE, SIDE] squares around some objects of each label."""
+    crops = defaultdict[int, list[Tensor]](list)
+    for index in np.random.default_rng(0).permutation(len(images))[:IMAGES].tolist():
+        with suppress(BadFile):  # the loader will report it
+            picture = load_annotated(record := images[index])
+            for label in np.unique(record.labels).tolist():
+                for box in record.boxes[record.labels == label][: min(MOST_PER_IMAGE, MOST - len(crops[label]))]:
+                    centre, half = (box[:2] + box[2:]) / 2, max(1, CONTEXT * (box[2:] - box[:2]).max() / 2)
+                    (left, top), (right, bottom) = centre - half, centre + half
+                    crops[label].append(pil_to_tensor(picture.crop((left, top, right, bottom)).resize((SIDE, SIDE))))
+    return crops

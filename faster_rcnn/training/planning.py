@@ -1,0 +1,362 @@
+"""Planning a new run: flags, parts and data -> its model with the first weights, and the checkpoint of its step 0."""
+
+import math
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from backbone.stages import body_of
+from data_utils.errors import UserError
+from data_utils.settings import DataSettings
+from faster_rcnn import assignments
+from faster_rcnn.config_file import run_config
+from faster_rcnn.model_settings import PROPOSALS_PER_OBJECT, ModelSettings, fields_named
+from faster_rcnn.models import (
+    CUSTOM,
+    build_model,
+    classes_of,
+    configure,
+    differences,
+    frozen_parameters,
+    has_random_backbone,
+    own_losses,
+    settings_of,
+    skeleton,
+)
+from faster_rcnn.options import from_plain, part_of, to_plain, with_changes
+from faster_rcnn.own_models import ModelFile, file_name, own_and_name
+from faster_rcnn.presets import COCO_MODEL, LIGHT_MODEL, RESNET, TUNED, find_preset
+from faster_rcnn.settings import RunOptions, TrainSettings
+from faster_rcnn.training.caching import may_cache
+from faster_rcnn.training.data import RunData, new_data
+from faster_rcnn.training.fine_tuning import initialise
+from faster_rcnn.training.parts import Parts
+from faster_rcnn.training.recipes import complete_recipe
+from faster_rcnn.weights.checkpoint import Checkpoint
+from faster_rcnn.weights.initial import NAMED, STATED, InitialWeights, fetch
+from faster_rcnn.weights.saved_models import SavedModel
+from network_files import FasterRCNNBase, FastRCNNPredictor
+from train_utils.distributed import Group
+from train_utils.metrics.scores import DEFAULT_CAP, detection_cap
+from train_utils.recipe import Recipe
+from train_utils.state import Progress
+
+LAYER_SHAPES = ("head_width", "fpn_channels", "roi_size")  # the fields that cannot be changed in a built model
+CHOICES_DEPEND_ON = ("model", "init", "recipe", "time_limit", "min_size", "max_size", "set")  # and on the data
+FLAGS_OF_A_SCRIPT = (
+    *("model", "recipe", "batch_size", "optimizer", "lr", "wd", "momentum", "trainable_layers", "norm", "seed"),
+    *("min_size", "max_size", "anchor_sizes", "aspect_ratios", "roi_pool", "nms_threshold"),
+)
+
+
+class Plan(NamedTuple):
+    """Holds what a new or resumed run starts from."""
+
+    run: Checkpoint
+    model: nn.Module
+    data: RunData
+    notes: list[str]  # for the user
+    folder: Path = Path()  # which is settled last
+    is_too_slow: bool = False  # for the time limit
+
+
+@dataclass(frozen=True)
+class UsersModel:
+    """A model that a script, a function or the user has built."""
+
+    module: Any
+    settings: ModelSettings
+    stated: set[str]  # the fields that are the user's choice, and not just the preset's
+    has_presets_frozen_layers: bool
+
+    @staticmethod
+    def of(module: nn.Module) -> "UsersModel":
+        settings = settings_of(module.cpu())
+        if settings.name == CUSTOM:
+            return UsersModel(module, settings, differences(settings, ModelSettings(CUSTOM)) | {"norm"}, False)
+        preset = find_preset(settings.name).settings
+        stated = differences(settings, preset) | set(getattr(module, STATED, ()))
+        like_preset = frozen_parameters(module) == frozen_parameters(skeleton(settings, 2))
+        return UsersModel(module, settings, stated, like_preset)
+
+    def adapt(self, recipe: Recipe, from_nothing: bool) -> Recipe:
+        """Take from a preset's recipe whatever would undo the user's choices, or does not fit their layers."""
+        if not self.has_presets_frozen_layers:
+            recipe = replace(recipe, trainable_layers=None)
+        if "norm" in self.stated:
+            recipe = replace(recipe, norm="live" if from_nothing else None)
+        if self.settings.name == CUSTOM or not isinstance(self.module, FasterRCNNBase):
+            return replace(
+                recipe, fit_input_size=False, fit_augmentation=False, polish_boxes=False, share_box_regression=False
+            )
+        predictor = self.module.roi_heads.box_predictor
+        if type(predictor) is not FastRCNNPredictor or frozen_parameters(predictor):
+            recipe = replace(recipe, share_box_regression=False)
+        return recipe
+
+
+def plan_run(settings: TrainSettings, parts: Parts, group: Group, started: float) -> Plan:
+    """Read the data, and settle the model and the recipe. `started` is by `time.monotonic()`."""
+    seed = getattr(parts.recipe, "seed", 0) if settings.seed is None else settings.seed
+    name = own_and_name(settings.model)[1]
+    if name:
+        find_preset(name)  # a mistake here should not wait for the data
+
+    init = settings.init or parts.init
+    file = fetch(init, name) if init and init not in NAMED else None
+    detector = file.detector if file else None  # which may choose the model, and the split
+    data = new_data(settings, parts, seed, detector.ours.record if detector and detector.ours else None)
+
+    torch.manual_seed(seed)
+    own = _users_model(parts, len(data.classes) + 1, name, detector if settings.init else None)
+    planner = _Planner(settings, parts, data, group, started, seed, own, file, _earlier_choices(settings, data))
+    if own:
+        return planner.plan(own.settings.name)
+    if name:
+        return planner.plan(name)
+    if detector:
+        return planner.plan(detector.settings.name)
+    return planner.plan_default_model()
+
+
+@dataclass(frozen=True)
+class _Planner:
+    """Holds what is settled before the model is, and makes the plan for a model."""
+
+    settings: TrainSettings
+    parts: Parts
+    data: RunData
+    group: Group
+    started: float
+    seed: int
+    own: UsersModel | None
+    file: InitialWeights | None  # the first weights, if they come from a file
+    earlier_choices: dict[str, Any]  # of the run that --config repeats
+
+    def plan_default_model(self) -> Plan:
+        settings = self.settings
+        if self.earlier_choices.get("model"):
+            return self.plan(self.earlier_choices["model"])
+        if settings.init == "coco":
+            return self.plan(COCO_MODEL)
+        # DINOv2 can pay only with its pretrained weights, and on the CPU only with cached features.
+        is_cached = may_cache(self.data, self.parts.transforms, self.group.device) and not settings.trainable_layers
+        may_pay = settings.init in (None, "imagenet") and (is_cached or self.group.device.type != "cpu")
+        if settings.recipe == "classic" or not (may_pay and self.data.files):
+            return self.plan(LIGHT_MODEL)
+
+        from faster_rcnn.auto.choices import choose_model
+
+        name, notes = choose_model(self.data, self.group.device)
+        plan = self.plan(name)
+        if plan.is_too_slow:
+            plan = self.plan(LIGHT_MODEL)
+            notes = [f"{name}'s features would take most of the time; --model overrides this"]
+        plan.run.chosen["model"] = plan.run.model_settings.name
+        return plan._replace(notes=notes + plan.notes)
+
+    def plan(self, name: str) -> Plan:
+        settings, own, data = self.settings, self.own, self.data
+        if own is None:
+            torch.manual_seed(self.seed)  # however the model was chosen
+
+        recipe = self.base_recipe(name)
+        weights = self.first_weights(name, recipe)
+        is_pretrained = bool(weights.detector or weights.backbone)
+        if own and not (settings.init or self.parts.init):
+            is_pretrained = not has_random_backbone(own.module)
+        recipe = complete_recipe(recipe, settings, is_pretrained, len(data.train), self.group.size)
+        model_settings, stated = self.merge_model_settings(name, weights.detector, recipe)
+
+        model = own.module if own else build_model(model_settings, len(data.classes) + 1)
+        configure(model, model_settings)
+        notes = initialise(model, weights, settings, recipe, data)
+        may_thaw = own is None or own.has_presets_frozen_layers or self.parts.recipe
+        if not is_pretrained and recipe.trainable_layers is None and may_thaw:
+            body_of(model).requires_grad_(True)
+        if not is_pretrained and model_settings.norm == "frozen" and has_random_backbone(model):
+            notes.append('Random weights under frozen batch norm will hardly learn: give the backbone norm="live"')
+
+        plan = Plan(self.step_zero(model, model_settings, recipe, weights.source), model, data, notes)
+        if recipe.chooses and not weights.detector:  # a detector has learned with the settings that it brings
+            plan = self.with_choices(plan, stated, is_pretrained)
+        return plan
+
+    def base_recipe(self, name: str) -> Recipe:
+        """Take the script's recipe or the preset's, before any flag but --recipe."""
+        settings, parts = self.settings, self.parts
+        classic, tuned = (RESNET, TUNED) if name == CUSTOM else (find_preset(name).classic, find_preset(name).tuned)
+        if parts.recipe and settings.recipe != "tuned":
+            recipe = parts.recipe
+            if self.own is None:  # --model or --init has replaced the model whose layers the script speaks of
+                recipe = replace(recipe, trainable_layers=classic.trainable_layers, norm=classic.norm)
+        else:
+            recipe = classic if settings.recipe == "classic" else tuned
+            if self.own:
+                recipe = self.own.adapt(recipe, from_nothing=settings.init == "none")
+        if parts.train_data is not None:  # it has its own transforms
+            recipe = replace(recipe, augment=("none",))
+        return recipe
+
+    def first_weights(self, name: str, recipe: Recipe) -> InitialWeights:
+        if self.file:
+            return self.file
+        init = self.settings.init or self.parts.init
+        if self.own and (init is None or (init == "none" and self.own.module is self.parts.model)):
+            return InitialWeights("its own weights")
+        if init is None:
+            init = "coco" if recipe.name == "classic" else "imagenet"
+        has_coco = name != CUSTOM and find_preset(name).coco is not None
+        if init == "coco" and not (has_coco or self.settings.init):
+            init = "imagenet"
+        return fetch(init, name)
+
+    def merge_model_settings(
+        self, name: str, detector: SavedModel | None, recipe: Recipe
+    ) -> tuple[ModelSettings, set[str]]:
+        """Merge the model's settings, where each source beats those before it. Also returns the user's own fields."""
+        own, settings = self.own, self.settings
+        preset = ModelSettings(CUSTOM) if name == CUSTOM else find_preset(name).settings
+
+        of_weights = {}
+        if detector:
+            of_weights = {"norm_eps": detector.settings.norm_eps}
+            # A script's own INIT, and any weights for a module that is handed in, bring no more than that.
+            brings_settings = own is None or (settings.init and own.module is not self.parts.model)
+            if brings_settings and detector.settings.name == name != CUSTOM:
+                of_weights = asdict(detector.settings) | {"custom": False}
+        of_model = {key: getattr(own.settings, key) for key in (*own.stated, "norm", *LAYER_SHAPES)} if own else {}
+        of_recipe = {"norm": recipe.norm} if recipe.norm else {}
+        assigned = assignments.of_model(settings.set)
+        flags = {key: value for key, value in settings.model_changes().items() if value is not None} | assigned
+
+        merged = from_plain(ModelSettings, asdict(preset) | of_weights | of_model | of_recipe).changed(**flags)
+        switched_off: dict[str, Any] = {key: None for key, value in assigned.items() if value is None}
+        merged = replace(merged, **switched_off)  # `changed` takes None for no change
+
+        stated = fields_named(flags) | (own.stated if own else set())
+        if own and (reshaped := differences(merged, own.settings) & set(LAYER_SHAPES)):
+            raise UserError(f"{reshaped.pop()} cannot be changed in a model that is already built. Build it with that.")
+        if merged.norm == "live" and not merged.norm_eps:  # batch statistics can have no variance at all
+            merged = replace(merged, norm_eps=ModelSettings.norm_eps)
+        if "vit_stride" not in stated and not detector:
+            merged = merged.with_patches()
+        return _with_room_for_crowds(merged, stated, self.data), stated
+
+    def with_choices(self, plan: Plan, stated: set[str], is_pretrained: bool) -> Plan:
+        """Fill in the open settings: as the run of --config did, or else by `faster_rcnn.auto`."""
+        run = plan.run
+        assert run.recipe
+        open_fields = {field.name for field in fields(ModelSettings)} - stated
+        if is_pretrained and self.parts.transforms is None and self.settings.augment is None:
+            open_fields.add("augment")
+
+        earlier = self.earlier_choices
+        if earlier.get("for_model") == run.model_settings.name:
+            chosen = {key: value for key, value in earlier["settings"].items() if key in open_fields}
+            recipe = replace(run.recipe, augment=tuple(chosen.pop("augment", run.recipe.augment)))
+            model_settings = from_plain(ModelSettings, asdict(run.model_settings) | chosen)
+            run.chosen.update(earlier)
+            plan.notes.append(f"With the choices that {self.settings.config} records")
+        else:
+            from faster_rcnn.auto.choices import Situation, choose_settings
+
+            is_cached = may_cache(self.data, run.transforms, self.group.device)
+            situation = Situation(self.data, self.group, self.started, is_cached, open_fields)
+            choices = choose_settings(plan.model, run.model_settings, run.recipe, situation)
+            model_settings, recipe = choices.model_settings, choices.recipe
+            plan = plan._replace(notes=plan.notes + choices.notes, is_too_slow=choices.is_too_slow)
+            changed = sorted(differences(model_settings, run.model_settings))
+            chosen = {key: to_plain(getattr(model_settings, key)) for key in changed}
+            if recipe.augment != run.recipe.augment:
+                chosen["augment"] = list(recipe.augment)
+            run.chosen.update(for_model=model_settings.name, settings=chosen)
+
+        configure(plan.model, model_settings)
+        return plan._replace(run=replace(run, model_settings=model_settings, recipe=recipe))
+
+    def step_zero(self, model: nn.Module, model_settings: ModelSettings, recipe: Recipe, init: str) -> Checkpoint:
+        settings, parts, data = self.settings, self.parts, self.data
+        flags = with_changes(settings, data_path=settings.data_path).absolute_flags()  # even if it is the default
+        epochs_done = settings.start_epoch or 0
+        step = epochs_done * math.ceil(len(data.train) / recipe.total_batch)
+        run = Checkpoint(
+            model=model.state_dict(),
+            classes=data.classes,
+            model_settings=model_settings,
+            model_file=file_name(parts.model) if self.own else None,
+            recipe=recipe,
+            data=part_of(DataSettings, flags) if data.files else None,
+            options=part_of(RunOptions, flags),
+            own_losses=own_losses(model),
+            init=init,
+            script=parts.script(self.own.settings if self.own else None),
+            transforms=parts.own_transforms(recipe) if settings.augment is None else None,
+            frozen=frozen_parameters(model),
+            progress=Progress(step=step, recorded_step=step, position=epochs_done),
+            **vars(data.record),
+        )
+        if parts.recipe:
+            flags = _script_as_flags(run, parts.init) | flags
+        return replace(run, settings=flags)
+
+
+def _users_model(parts: Parts, num_classes: int, name: str | None, detector: SavedModel | None) -> UsersModel | None:
+    """Build the user's model, if there is one. A script's gives way to another preset that --model or --init names."""
+    module = parts.module(num_classes)
+    if module is None:
+        return None
+    if classes_of(module) not in (None, num_classes):
+        raise UserError(
+            f"The model has {classes_of(module)} labels, but the data has {num_classes} with the background."
+        )
+    own = UsersModel.of(module)
+    if not parts.recipe or module is parts.model or isinstance(parts.model, ModelFile):
+        return own
+    if detector and not name and not own.settings.custom:
+        name = detector.settings.name
+    return own if name in (None, own.settings.name) else None
+
+
+def _with_room_for_crowds(model: ModelSettings, stated: set[str], data: RunData) -> ModelSettings:
+    """Raise the limits on detections and proposals where they would cut off the data's own objects."""
+    if not data.files:
+        return model
+    limits = {key: getattr(model, key) for key in stated & {"proposals", "pre_nms_proposals"}}
+    cap = max(detection_cap(images, None) for images in data.files.splits.values())
+    if cap > max(DEFAULT_CAP, model.max_detections) and "max_detections" not in stated:
+        model = model.changed(max_detections=cap)
+    objects = np.quantile(data.files.splits["train"].object_counts, 0.99)  # all but the odd image
+    proposals = round(objects * PROPOSALS_PER_OBJECT)
+    if proposals > model.proposals[1] and "proposals" not in stated:
+        model = model.changed(proposals=proposals)
+    return replace(model, **limits)
+
+
+def _earlier_choices(settings: TrainSettings, data: RunData) -> dict[str, Any]:
+    """Return what the run of --config chose, unless this one differs in something that those choices depend on."""
+    config = run_config(settings.config)
+    if config is None or config.get("fingerprints") != data.record.fingerprints:
+        return {}
+    flags = settings.absolute_flags()
+    if any(flags.get(name) != config["settings"].get(name) for name in CHOICES_DEPEND_ON):
+        return {}
+    return config.get("chosen") or {}
+
+
+def _script_as_flags(run: Checkpoint, init: str | None) -> dict[str, Any]:
+    """Express a script's own choices as flags, as far as that can be done, for --config."""
+    flags = run.effective_flags()
+    names = list(FLAGS_OF_A_SCRIPT)
+    if flags["decay"] == "steps":
+        names += ["lr_steps", "lr_gamma"]
+    if not flags["open_ended"]:
+        names.append("epochs")
+    if not run.transforms:
+        names.append("augment")
+    chosen = {name: flags[name] for name in names} | {"init": init}
+    return {name: value for name, value in chosen.items() if value is not None}
