@@ -30,9 +30,7 @@ STAGES = (
 
 
 class SqueezedResidual(nn.Module):
-    """Extends MobileNetV2's inverted residual: some also weigh their channels by the whole map (squeeze-and-
-    excitation).
-    """
+    """Extends MobileNetV2's inverted residual: some also weigh their channels by squeeze-and-excitation."""
 
     def __init__(self, in_channels: int, shape: Shape, activation: type[nn.Module], norm_layer: NormLayer) -> None:
         super().__init__()

@@ -27,9 +27,7 @@ LIMIT = 1.5
 
 
 def simulate(rng: np.random.Generator, image_id: int, classes: int, objects: int) -> tuple[AnnotatedImage, Detections]:
-    """Simulate an image. Half of the detections lie near an object, the closer the more confident; the others are
-    anywhere.
-    """
+    """Simulate an image: half of its detections lie near an object, the closer the more confident."""
 
     def random_boxes(count: int) -> np.ndarray:
         corners = rng.uniform(0, 400, (count, 2))

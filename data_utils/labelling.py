@@ -109,9 +109,7 @@ def category_ids(listing: Listing, used: Iterable[ListedImage], classes: Sequenc
 
 
 def result_labels(own_ids: Sequence[int], labelling: Labelling, choice: ClassChoice) -> dict[int, int]:
-    """Return the label of each category id in a results file, which speaks of the data's own classes; 0 if it is
-    dropped.
-    """
+    """Map each category id of a results file, which has the data's own classes, to its label; 0 if dropped."""
     new = choice.of_data(labelling.own)
     known = match_names(new.values(), labelling.classes)
     labels = {id: known.get(new.get(name, ""), 0) for id, name in zip(own_ids, labelling.own, strict=True)}

@@ -63,9 +63,7 @@ class Reader:
     """A listed data set. Images are decoded only for the splits that are asked for."""
 
     def __init__(self, settings: DataSettings, classes: Sequence[str] | None = None, run_file: object = None) -> None:
-        """List the data. `classes` are a model's, and `run_file` is the --classes of its run, for YOLO labels without
-        names.
-        """
+        """List the data. `classes` are a model's, and `run_file` is its run's --classes, for unnamed YOLO labels."""
         self.settings = settings
         self.model_classes, self.choice = classes, ClassChoice(settings)
         own = settings.classes

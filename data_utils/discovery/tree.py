@@ -67,9 +67,7 @@ class Tree:
         return fold(stem_of(path)) in self._stems
 
     def existing_image(self, written: str, source: str) -> str | None:
-        """Find the image at a path, if there is one: the path is absolute, or starts at the file `source` or at the
-        root.
-        """
+        """Find the image at a path that is absolute, or that starts at the file `source` or at the root."""
         written = written.replace("\\", "/")
         if "/" not in written or suffix_of(name_of(written)) not in IMAGE_SUFFIXES:
             return None  # a bare name says nothing about its folder

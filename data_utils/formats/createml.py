@@ -31,9 +31,7 @@ def parse(path: Path) -> Document:
 
 
 def _entry(image: dict[str, Any]) -> Entry:
-    """Read one image. Apple's keys are imagefilename and annotation; Roboflow's and labelImg's are image and
-    annotations.
-    """
+    """Read one image, by Apple's keys (imagefilename, annotation) or Roboflow's and labelImg's."""
     fields = {key.lower(): value for key, value in image.items()}
     if not isinstance(name := fields.get("image", fields.get("imagefilename")), str):
         raise ValueError(f'{image!r:.60} has no "image"')

@@ -86,9 +86,7 @@ def _refuse(tree: Tree, hints: Hints, what: str = "labels that can be read") -> 
 
 
 def _best_first(listings: list[Listing], tree: Tree) -> list[Listing]:
-    """Rank the formats. Of those that label nearly as many images as any, the first whose annotations mostly have their
-    images wins.
-    """
+    """Rank the formats. Of those that label the most images, or nearly, the first that has its images wins."""
     if len(listings) == 1:
         return listings
 

@@ -171,9 +171,7 @@ class _ImageFinder:
 
 
 def _as_uploaded(stem: str, after_hash: str | None = None) -> str:
-    """Reduce a stem as Label Studio does, which drops unusual characters and adds a hash on upload, and again on
-    export.
-    """
+    """Reduce a stem as Label Studio does: it drops odd characters, and adds a hash on upload and on export."""
     stem = re.sub(rf"^[0-9a-f]{{8}}{after_hash}", "", stem) if after_hash else stem
     return re.sub(r"[^-\w.]", "", fold(stem).strip().replace(" ", "_"))
 

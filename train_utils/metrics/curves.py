@@ -29,9 +29,7 @@ class ThresholdCurve:
     f1: np.ndarray
 
     def best_threshold(self) -> float | None:
-        """Find the threshold with the best F1: half-way to the next lower score, so that rounding does not change what
-        is kept.
-        """
+        """Find the threshold with the best F1, half-way to the next lower score so that rounding cannot matter."""
         if not self.f1.any():
             return None
         best = int(self.f1.argmax())

@@ -87,8 +87,7 @@ def to_xywh(corners: np.ndarray) -> np.ndarray:
 def overlaps(
     truth: GroundTruth, found: Predictions, *, inclusive: bool = False, crowds: bool = False
 ) -> Iterator[tuple[slice, slice, np.ndarray]]:
-    """Yield blocks of one image each: rows of `found`, the image's rows of `truth`, and their IoU [detections,
-    objects].
+    """Yield blocks of one image each: rows of `found`, its rows of `truth`, and their [detections, objects] IoU.
 
     `inclusive` counts pixels as the VOC devkit does: a box from 3 to 5 is 3 wide. With `crowds`, the overlap with
     an object that is not counted is COCO's: the share of the detection that lies inside it.
