@@ -1,6 +1,7 @@
 """Find objects in images, folders and videos: python predict.py photo.jpg
 
 `--help` lists the flags. In a program of your own, `Detector.load(path).predict(image)` is all that you need.
+docs/how-it-works.md ends with a map of the way from here to a box.
 """
 
 import sys

@@ -1,7 +1,7 @@
 """Train ResNet50-FPN from the COCO detector: python train_resnet50_fpn.py --data-path VOCdevkit
 
 Edit any part: the checkpoint records it. Flags beat what is written here, and `--help` lists them.
-`train` sets up the run, train_utils/loop.py is its loop, and train_utils/step.py makes each update.
+docs/how-it-works.md ends with a map of the way from here to the update of the weights.
 """
 
 from pathlib import Path

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from backbone.layers import NormLayer, conv_block, initialise_convs
-from backbone.stages import LayerOutputs
+from backbone.layers import LayerOutputs, NormLayer, conv_block, initialise_convs
 from backbone.weights import accept_old_keys
 
 Upsampling = Literal["nearest", "bilinear"]

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d, SqueezeExcitation
 
 from backbone.feature_pyramid import BackboneWithFPN
-from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
-from backbone.stages import train_last_stages
+from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs, train_last_stages
 
 
 class Shape(NamedTuple):

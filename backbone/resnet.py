@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from backbone.feature_pyramid import BackboneWithFPN, Upsampling
-from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
-from backbone.stages import train_last_stages
+from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs, train_last_stages
 from backbone.weights import load_part, read_weights
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchvision.ops import box_convert
 
 import faster_rcnn
-from backbone.stages import body_of, train_last_stages
+from backbone.layers import body_of, train_last_stages
 from benchmarks.reference import torchvision_model
 from faster_rcnn.model_settings import Norm
 from faster_rcnn.models import build_model

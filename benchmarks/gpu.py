@@ -33,7 +33,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import faster_rcnn
 import train_mobilenet
 import train_resnet50_fpn
-from backbone.stages import body_of, train_last_stages
+from backbone.layers import body_of, train_last_stages
 from benchmarks import speed
 from benchmarks.epoch import Epoch, our_epoch, plain_epoch
 from benchmarks.tape import graphs_on_the_cpu
@@ -42,7 +42,7 @@ from data_utils.images.decoding import load_annotated
 from data_utils.synthetic import write_demo_data
 from faster_rcnn.presets import PRESETS, preset
 from faster_rcnn.settings import TrainSettings
-from faster_rcnn.training.recipes import complete_recipe
+from faster_rcnn.training.planning import complete_recipe
 from my_dataset import VOCDataSet
 from network_files.fast.replay import REPEATS, replayer
 from train_utils.batches import BatchPlan

@@ -1,20 +1,39 @@
-"""`--config FILE`: flags from YAML, or from a run's config.json. Those on the command line come first."""
+"""Settings beyond the command line's own flags: `--config FILE` and `--set KEY=VALUE`.
 
-from collections.abc import Mapping
+The file is YAML or a run's config.json, and the command line beats it. --set reaches any field of the model's settings
+or of the recipe, so a rare one needs no flag.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from data_utils.errors import BadFile, UserError
 from data_utils.io.files import MAX_LIST_BYTES, read_json, read_yaml
 from data_utils.log import log
-from faster_rcnn import assignments
-from faster_rcnn.model_settings import ALIASES
-from faster_rcnn.options import field_names, from_plain
+from faster_rcnn.model_settings import ALIASES, LIMITS, ModelSettings
+from faster_rcnn.options import converted, field_names, flag, from_plain, to_plain
 from faster_rcnn.own_models import is_model_file
 from faster_rcnn.weights.migrations import flags_of_format_1
+from train_utils.recipe import Recipe
 
 T = TypeVar("T")
+_DERIVED = ("name", "custom", "total_batch", "open_ended")  # these follow from flags
+_MODEL_FIELDS = {name: kind for name, kind in get_type_hints(ModelSettings).items() if name not in _DERIVED}
+_MODEL_KEYS = (
+    _MODEL_FIELDS | {alias: _MODEL_FIELDS[name] for alias, name in ALIASES.items()} | dict.fromkeys(LIMITS, int)
+)
+SETTABLE = _MODEL_KEYS | {name: kind for name, kind in get_type_hints(Recipe).items() if name not in _DERIVED}
+
+_MAY_BE_ZERO = ("box_refinements", "roi_samples", "min_steps", "warm_up_steps", "keep_epochs")
+_LENGTHS = {"bbox_reg_weights": 4, "image_mean": 3, "image_std": 3}
+_LENGTHS |= dict.fromkeys(("fixed_size", "roi_size", "pre_nms_proposals"), 2)
+_SHARES = ("_thresh", "_fraction", "min_score", "first_size")  # the endings of those that lie between 0 and 1
 
 
 def settings_from(kind: type[T], flags: Mapping[str, Any]) -> T:
@@ -48,18 +67,18 @@ def _by_field(kind: type, values: Mapping[Any, Any]) -> dict[str, Any]:
     if "set" not in names:
         return {names.get(key, key): value for key, value in values.items()}
     names |= {"box_nms_thresh": "nms_threshold", "box_detections_per_img": "max_detections"}
-    assigned = assignments.parse(values.pop("set", None) or ())
+    assigned = _assignments(values.pop("set", None) or ())
     values |= {_spelled(key): value for key, value in assigned.items()}
 
     flags, words = {}, {}
     for key, value in values.items():
         if key in names:
             flags[names[key]] = value
-        elif key in assignments.KEYS:
+        elif key in SETTABLE:
             field = ALIASES.get(key, key)
-            words[field] = assignments.as_word(field, value)
+            words[field] = _as_word(field, value)
         else:
-            similar = get_close_matches(key, [*names, *assignments.KEYS])
+            similar = get_close_matches(key, [*names, *SETTABLE])
             hint = f"Did you mean {' or '.join(similar)}?" if similar else "`faster-rcnn train --help` lists them."
             raise UserError(f"There is no option {key}. {hint}")
     if words:
@@ -95,3 +114,55 @@ def _read(path: Path) -> dict[str, Any]:
         if lacks_model or content.get("transforms") or content.get("script"):
             log.warning(f"{path} holds only the run's flags. To repeat its code too, use its own script or program.")
     return {name: value for name, value in flags.items() if value not in (None, "", "~", "null")}
+
+
+def _assignments(assignments: Mapping[str, Any] | Iterable[str] | str) -> dict[str, Any]:
+    """Read KEY=VALUE words. A value is JSON, such as 3, true, null or [1, 2]; or else text, such as 1,2."""
+    if isinstance(assignments, Mapping):
+        return dict(assignments)
+    values = {}
+    for assignment in assignments if isinstance(assignments, list | tuple) else [assignments]:
+        key, equals, text = str(assignment).partition("=")
+        if not equals:
+            raise UserError(f"--set takes KEY=VALUE, such as rois=256, and not {assignment}.")
+        try:
+            values[key.strip()] = json.loads(text)
+        except (ValueError, RecursionError):
+            values[key.strip()] = None if text == "None" else text
+    return values
+
+
+def _as_word(key: str, value: Any) -> str:
+    """Check a value for one of `SETTABLE`, and write it as KEY=JSON."""
+    try:
+        value = converted(key, SETTABLE[key], value)
+    except UserError as error:
+        raise UserError(str(error).replace(flag(key), key)) from None
+    if value is None and NoneType not in get_args(SETTABLE[key]):
+        raise UserError(f"{key} needs a value.")
+    if isinstance(value, tuple) and len(value) != _LENGTHS.get(key, len(value)):
+        raise UserError(f"{key} takes {_LENGTHS[key]} numbers, with commas between them.")
+    for number in value if isinstance(value, tuple) else [value]:
+        if isinstance(number, int | float) and not isinstance(number, bool):
+            _check_range(key, number)
+    return f"{key}={json.dumps(to_plain(value))}"
+
+
+def model_assignments(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """Return those assignments that are keywords of `ModelSettings.changed`."""
+    return {key: value for key, value in _assignments(assignments or ()).items() if key in _MODEL_KEYS}
+
+
+def recipe_assignments(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """Return those assignments that are fields of `Recipe`."""
+    names = {field.name for field in fields(Recipe)}
+    return {key: value for key, value in _assignments(assignments or ()).items() if key in names}
+
+
+def _check_range(key: str, number: float) -> None:
+    is_count = int in (SETTABLE[key], *get_args(SETTABLE[key])) or SETTABLE[key] in (tuple[int, ...], tuple[int, int])
+    least = 1 if is_count and key not in _MAY_BE_ZERO else 0
+    if key.endswith(_SHARES) and not 0 <= number <= 1:
+        raise UserError(f"{key} must be between 0 and 1, not {number}.")
+    if not least <= number < math.inf:
+        raise UserError(f"{key} must be {least} or more, not {number}.")

@@ -161,10 +161,14 @@ class Detector:
         nms_threshold: float | None = None,
     ) -> Request:
         """Check the options of `predict`, and turn them into a `Request`."""
-        own = score_threshold if isinstance(score_threshold, Mapping) else {}
-        usual = self.score_threshold if score_threshold is None or own is score_threshold else score_threshold
+        by_name: Mapping[str, float] = {}
+        usual = self.score_threshold
+        if isinstance(score_threshold, Mapping):
+            by_name = score_threshold
+        elif score_threshold is not None:
+            usual = score_threshold
         thresholds = np.full(len(self.classes) + 1, usual, np.float64)
-        thresholds[self._labels(own)] = list(own.values())
+        thresholds[self._labels(by_name)] = list(by_name.values())
         for value in (*thresholds, nms_threshold or 0):
             if not 0 <= value <= 1:
                 raise UserError(f"A threshold lies between 0 and 1, and {value} does not.")
@@ -200,7 +204,8 @@ class Detector:
     def _detect(self, pictures: Sequence[Image.Image], request: Request) -> list[tuple[Detections, bool]]:
         """Detect objects. Returns each picture's detections, and whether they hit the limit."""
         lowest = min(1, request.thresholds.min())
-        found, settings = self.engine(pictures, lowest, request.nms_threshold), self.engine.settings
+        found = self.engine(pictures, lowest, request.nms_threshold)  # TorchEngine.__call__, or OnnxEngine's
+        settings = self.engine.settings
         sure = min(self.score_threshold, THRESHOLD_WITHOUT_VALIDATION)  # scores are lower in a crowd
         return [(one, settings.is_capped(one.scores, lowest, sure)) for one in found]
 

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
-from backbone.layers import NormLayer
-from backbone.stages import body_of
+from backbone.layers import NormLayer, body_of
 from data_utils.errors import UserError
 from faster_rcnn.model_settings import ModelSettings
 from faster_rcnn.options import from_plain

@@ -28,7 +28,7 @@ from faster_rcnn.extras import import_extra
 from faster_rcnn.model_settings import ModelSettings
 from faster_rcnn.weights.downloads import Download
 from network_files import ConvFCHead, RPNHead, TwoMLPHead
-from network_files.box_heads import ShortcutMLPHead
+from network_files.roi_head import ShortcutMLPHead
 from train_utils.recipe import Recipe
 
 TIMM = "timm:"

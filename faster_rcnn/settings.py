@@ -85,11 +85,13 @@ class TrainSettings(RunOptions, DetectionSettings, DataSettings):
     config: Annotated[Path | None, "read flags from a YAML file, or from a run's config.json"] = None
     model: Annotated[
         str | None,
-        "a preset such as resnet50_fpn, timm:NAME, or FILE.py with create_model(num_classes) (default: by the data)",
+        "a preset such as resnet50_fpn, timm:NAME, or FILE.py with create_model(num_classes) "
+        "(default: a script's own, else chosen for the data)",
     ] = None
     init: Annotated[str | None, "pretrained weights: coco, imagenet, none, or a file (default: the recipe's)"] = None
     recipe: Annotated[
-        Literal["classic", "tuned"] | None, "hyperparameters: the published ones of the root scripts, or ours"
+        Literal["classic", "tuned"] | None,
+        "classic is the published hyperparameters (default: a script's own, else tuned)",
     ] = None
     output_dir: Annotated[Path | None, "folder for checkpoints and reports (default: save_weights/<model>-<time>)"] = (
         None

@@ -26,7 +26,7 @@ from faster_rcnn.models import classes_of, configure
 from faster_rcnn.options import given, to_plain
 from faster_rcnn.own_models import OwnModel
 from faster_rcnn.report import write_report
-from faster_rcnn.report.facts import data_facts, version_facts
+from faster_rcnn.report.page import data_facts, version_facts
 from faster_rcnn.settings import ValidateSettings as Settings
 from faster_rcnn.weights.initial import rows_by_name
 from faster_rcnn.weights.saved_models import COCO_CLASSES

@@ -1,9 +1,8 @@
 """Feature maps -> detections. Start reading at `FasterRCNNBase.forward`."""
 
-from network_files.box_heads import ConvFCHead, FastRCNNPredictor, TwoMLPHead
 from network_files.faster_rcnn_framework import FasterRCNN, FasterRCNNBase
 from network_files.image_list import ImageList
-from network_files.roi_head import RoIHeads
+from network_files.roi_head import ConvFCHead, FastRCNNPredictor, RoIHeads, TwoMLPHead
 from network_files.roi_pooling import RoIPooler
 from network_files.rpn_function import AnchorsGenerator, RegionProposalNetwork, RPNHead
 from network_files.transform import GeneralizedRCNNTransform

@@ -38,17 +38,15 @@ def unpadding(size: Sequence[int], padded: Sequence[int]) -> Affine:
     return (x, 0, x - 1), (0, y, y - 1)
 
 
-def cached_features(targets: Sequence[Mapping[str, Any]] | None, images: ImageList) -> tuple[Tensor, ...]:
-    """Assemble the batch's [N, C, H / 16, W / 16] map, if all targets bring their part of it."""
-    if not targets or not all(KEY in target for target in targets):
-        return ()
+def batch_map(targets: Sequence[Mapping[str, Any]], images: ImageList) -> Tensor:
+    """Assemble the batch's [N, C, H / 16, W / 16] map from the features that its targets bring."""
     padded, maps = images.tensors.shape[2:], []
     shape = [1, 1, *(-(-side // STRIDE) for side in padded)]
     for target, size in zip(targets, images.image_sizes, strict=True):
         cached = target[KEY].through(unpadding(padded, size))
         grid = F.affine_grid(cached.view[None, :2], shape, align_corners=False)
         maps.append(_sampled(cached.features.float(), grid[0]))
-    return (torch.stack(maps).permute(0, 3, 1, 2).to(images.tensors.device),)
+    return torch.stack(maps).permute(0, 3, 1, 2).to(images.tensors.device)
 
 
 def _sampled(features: Tensor, places: Tensor) -> Tensor:

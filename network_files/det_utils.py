@@ -1,4 +1,4 @@
-"""What both stages need to learn from boxes: the box coder, the matcher and the sampler.
+"""What both stages share: the box coder, the matcher, the sampler, and the check of their scores.
 
 Shapes: N images, G ground-truth boxes, A candidates (anchors or proposals), S sampled candidates.
 """
@@ -113,5 +113,17 @@ class BalancedSampler:
         most_positives = min(int(self.size * self.positive_fraction), candidates)
         drawn = keys.where(positive, -1).topk(most_positives, sorted=False).indices
         chosen = torch.zeros_like(positive).scatter_(1, drawn, True) & positive
-        priority, index = keys.where(negative, -1).masked_fill_(chosen, 2).topk(min(self.size, candidates))
+        # The chosen positives come first with 2, then the negatives by their keys, and last all others with -1.
+        priorities = keys.where(negative, -1).masked_fill_(chosen, 2)
+        priority, index = priorities.topk(min(self.size, candidates))
         return Sample(index, valid=priority >= 0, positive=priority == 2)
+
+
+class NotFinite(FloatingPointError):
+    """Inference has met NaN or infinity, as when float16 overflows."""
+
+
+def check_scores(scores: Tensor) -> None:
+    """Refuse NaN scores. They are below every threshold, and so would pass for an image without objects."""
+    if scores.isnan().any():
+        raise NotFinite("The detector's features or scores are not finite.")

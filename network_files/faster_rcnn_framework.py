@@ -5,14 +5,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from network_files.box_heads import FastRCNNPredictor, TwoMLPHead
-from network_files.boxes import PaddedBoxes, Targets
-from network_files.cached_features import cached_features
+from network_files.boxes import PaddedBoxes, Targets, sides
+from network_files.cached_features import KEY, batch_map
 from network_files.image_list import ImageList
-from network_files.inputs import check_images, check_targets
-from network_files.roi_head import RoIHeads
+from network_files.roi_head import FastRCNNPredictor, RoIHeads, TwoMLPHead
 from network_files.roi_pooling import RoIPooler
 from network_files.rpn_function import AnchorsGenerator, RegionProposalNetwork, RPNHead
 from network_files.transform import GeneralizedRCNNTransform
@@ -61,7 +60,10 @@ class FasterRCNNBase(nn.Module):
             check_targets(targets, len(images), self.num_classes)
 
         batch, truth = self.transform(images, targets)
-        _, detections, losses = self.stages(batch, truth, *cached_features(targets, batch))
+        cached = []  # features that a frozen backbone has computed earlier, which only DINOv2 on the CPU uses
+        if targets and all(KEY in target for target in targets):
+            cached.append(batch_map(targets, batch))
+        _, detections, losses = self.stages(batch, truth, *cached)
 
         if self.training:
             return losses
@@ -225,3 +227,39 @@ class FasterRCNN(FasterRCNNBase):
         std = IMAGENET_STD if image_std is None else image_std
         transform = GeneralizedRCNNTransform(min_size, max_size, mean, std, **transform_options)
         super().__init__(backbone, rpn, roi_heads, transform)
+
+
+def check_images(images: Sequence[Tensor]) -> None:
+    """Refuse images that would fail far from their cause."""
+    if len(images) == 0:
+        raise ValueError("the batch holds no image")
+    for index, image in enumerate(images):
+        if image.ndim != 3:
+            raise ValueError(f"image {index} must have the shape [C, H, W], not {list(image.shape)}")
+        if not (image.is_floating_point() or image.dtype == torch.uint8):
+            raise TypeError(f"image {index} must hold floats in 0..1 or uint8, not {image.dtype}")
+
+
+def check_targets(targets: Sequence[Mapping[str, Tensor]] | None, images: int, num_classes: int | None) -> None:
+    """Refuse targets that would surface later as a NaN or a device-side assert."""
+    if targets is None or len(targets) != images:
+        raise ValueError("training needs one target for each image; call model.eval() to detect")
+    for index, target in enumerate(targets):
+        boxes, labels = target["boxes"], target["labels"]
+        if labels.ndim != 1 or (boxes.shape != (len(labels), 4) and (len(labels) or boxes.numel())):
+            shapes = f"{list(boxes.shape)} and {list(labels.shape)}"
+            raise ValueError(f"target {index} must have [G, 4] boxes and [G] labels, not {shapes}")
+
+    boxes = torch.cat([target["boxes"].reshape(-1, 4) for target in targets])
+    labels = torch.cat([target["labels"] for target in targets])
+    good_box = (sides(boxes) > 0).all(dim=1) & boxes.isfinite().all(dim=1)
+    good = good_box & (labels >= 0) & (labels < (num_classes or torch.inf))
+    if not good.all():  # one wait for the GPU, whatever the size of the batch
+        first = int(good.int().argmin())
+        index = [index for index, target in enumerate(targets) for _ in target["labels"]][first]
+        if not good_box[first]:
+            raise ValueError(f"target {index} has the box {boxes[first].tolist()}: it needs x1 < x2 and y1 < y2")
+        raise ValueError(
+            f"target {index} has the label {int(labels[first])}, but the model has {num_classes} classes, "
+            "the background (0) among them"
+        )

@@ -1,6 +1,6 @@
 """The second stage: what is in each proposal, and where exactly?
 
-Shapes: N images, P proposals per image, R RoIs in the whole batch, K classes with the background.
+Shapes: N images, P proposals per image, R RoIs in the whole batch, C channels, K classes with the background.
 """
 
 from collections.abc import Mapping
@@ -8,24 +8,74 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
-from network_files.boxes import PaddedBoxes, Targets, clip, sides, take
-from network_files.det_utils import BalancedSampler, BoxCoder, Matcher
+from backbone.layers import NormLayer, conv_block, he_normal, initialise_convs
+from network_files.boxes import PaddedBoxes, Targets, clip, sides, take, voted
+from network_files.det_utils import BalancedSampler, BoxCoder, Matcher, check_scores
 from network_files.image_list import ImageList
-from network_files.inputs import check_scores
 from network_files.losses import Loss, classification_term, cross_entropy, regression_term, smooth_l1
-from network_files.nms import voted
 from network_files.roi_pooling import RoIPooler
 
 MIN_DETECTION_SIDE = 1e-2
+
+
+class TwoMLPHead(nn.Module):
+    """Maps [R, C, 7, 7] crops to [R, representation_size] by two fully connected layers."""
+
+    def __init__(self, in_channels: int, representation_size: int) -> None:
+        super().__init__()
+        self.fc6 = nn.Linear(in_channels, representation_size)
+        self.fc7 = nn.Linear(representation_size, representation_size)
+
+    def forward(self, crops: Tensor) -> Tensor:
+        hidden = F.relu(self.fc6(crops.flatten(1)))
+        return F.relu(self.fc7(hidden))
+
+
+class ShortcutMLPHead(TwoMLPHead):
+    """Adds a linear path around the two layers. Strong features need no more than that to tell the class."""
+
+    def __init__(self, channels: int, side: int, representation_size: int) -> None:
+        super().__init__(channels * side * side, representation_size)
+        self.shortcut = nn.Linear(channels * ((side - 1) // 2) ** 2, representation_size)
+
+    def forward(self, crops: Tensor) -> Tensor:
+        return super().forward(crops) + self.shortcut(F.avg_pool2d(crops, 3, stride=2).flatten(1))
+
+
+class ConvFCHead(nn.Sequential):
+    """Maps [R, C, 7, 7] crops to [R, representation_size] by 3x3 convolutions and one fully connected layer."""
+
+    def __init__(self, channels: int, side: int, convs: int, representation_size: int, norm_layer: NormLayer) -> None:
+        super().__init__(
+            *(conv_block(channels, channels, 3, norm_layer=norm_layer, activation=nn.ReLU) for _ in range(convs)),
+            nn.Flatten(),
+            nn.Linear(channels * side * side, representation_size),
+            nn.ReLU(inplace=True),
+        )
+        initialise_convs(self, he_normal)
+
+
+class FastRCNNPredictor(nn.Module):
+    """Maps [R, in_channels] to [R, K] logits and [R, K * 4] deltas. `num_classes` counts the background."""
+
+    def __init__(self, in_channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.cls_score = nn.Linear(in_channels, num_classes)
+        self.bbox_pred = nn.Linear(in_channels, num_classes * 4)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.flatten(1)
+        return self.cls_score(x), self.bbox_pred(x)
 
 
 class TrainingSamples(NamedTuple):
     """The RoIs that the losses use, and what the heads should say about each."""
 
     rois: Tensor  # [R, 4]
-    image: Tensor  # [R]: the image that each lies in
+    image_index: Tensor  # [R]: the image that each lies in
     labels: Tensor  # [R]: 0 for the background
     regression_targets: Tensor  # [R, 4]
     positive: Tensor  # [R]
@@ -89,23 +139,23 @@ class RoIHeads(nn.Module):
             detections = self.detect(features, proposals, images)
         if targets is not None:
             samples = self.select_training_samples(proposals, targets)
-            logits, deltas = self.predict(features, samples.rois, samples.image, images)
+            logits, deltas = self.predict(features, samples.rois, samples.image_index, images)
             losses = self.compute_loss(logits, deltas, samples)
         return detections, losses
 
     def predict(
-        self, features: Mapping[str, Tensor], rois: Tensor, image: Tensor, images: ImageList
+        self, features: Mapping[str, Tensor], rois: Tensor, image_index: Tensor, images: ImageList
     ) -> tuple[Tensor, Tensor]:
-        """Predict [R, K] class logits and [R, K, 4] box deltas for [R, 4] RoIs, each in its `image`."""
-        crops = self.pool(features, self.with_context(rois), image, images)  # [R, C, 7, 7]
+        """Predict [R, K] class logits and [R, K, 4] box deltas for [R, 4] RoIs, each in the image of its index."""
+        crops = self.pool(features, self.with_context(rois), image_index, images)  # [R, C, 7, 7]
         logits, deltas = self.box_predictor(self.box_head(crops))
         return logits, deltas.unflatten(1, (-1, 4))
 
-    def pool(self, features: Mapping[str, Tensor], rois: Tensor, image: Tensor, images: ImageList) -> Tensor:
+    def pool(self, features: Mapping[str, Tensor], rois: Tensor, image_index: Tensor, images: ImageList) -> Tensor:
         """Crop the RoIs with a `RoIPooler`, or with any module that is called like torchvision's pooler."""
         if isinstance(self.box_roi_pool, RoIPooler):
-            return self.box_roi_pool(features, rois, image, images)
-        by_image = [rois[image == index] for index in range(len(images.image_sizes))]
+            return self.box_roi_pool(features, rois, image_index, images)
+        by_image = [rois[image_index == index] for index in range(len(images.image_sizes))]
         return self.box_roi_pool(features, by_image, images.image_sizes)
 
     def with_context(self, rois: Tensor) -> Tensor:
@@ -122,12 +172,12 @@ class RoIHeads(nn.Module):
         matches = self.matcher(targets.boxes, candidates)
         sample = self.sampler(matches.positive & valid, matches.negative & valid)
 
-        image, slot = sample.valid.nonzero(as_tuple=True)  # from here on, [R]
-        candidate, positive = sample.index[image, slot], sample.positive[image, slot]
-        rois, target = candidates[image, candidate], matches.target[image, candidate]
-        labels = targets.labels[image, target].where(positive, 0)
-        regression_targets = self.box_coder.encode(targets.boxes[image, target], rois)
-        return TrainingSamples(rois, image, labels, regression_targets, positive)
+        image_index, slot = sample.valid.nonzero(as_tuple=True)  # from here on, [R]
+        candidate, positive = sample.index[image_index, slot], sample.positive[image_index, slot]
+        rois, target_index = candidates[image_index, candidate], matches.target[image_index, candidate]
+        labels = targets.labels[image_index, target_index].where(positive, 0)
+        regression_targets = self.box_coder.encode(targets.boxes[image_index, target_index], rois)
+        return TrainingSamples(rois, image_index, labels, regression_targets, positive)
 
     def compute_loss(self, logits: Tensor, deltas: Tensor, samples: TrainingSamples) -> dict[str, Tensor]:
         """Compute the two losses. Each class has its own deltas, and only those of the right class learn."""
@@ -143,23 +193,23 @@ class RoIHeads(nn.Module):
         self, features: Mapping[str, Tensor], proposals: PaddedBoxes, images: ImageList
     ) -> list[dict[str, Tensor]]:
         """Turn the proposals into each image's `boxes`, `labels` and `scores`."""
-        image, slot = proposals.valid.nonzero(as_tuple=True)
-        rois, scores, deltas = self.classify(features, proposals.boxes[image, slot], image, images)
+        image_index, slot = proposals.valid.nonzero(as_tuple=True)
+        rois, scores, deltas = self.classify(features, proposals.boxes[image_index, slot], image_index, images)
         check_scores(scores)
         detections = []
         for index, limits in enumerate(images.limits):
-            own = image == index
-            detections.append(self.postprocess_detections(rois[own], scores[own], deltas[own], limits))
+            inside = image_index == index
+            detections.append(self.postprocess_detections(rois[inside], scores[inside], deltas[inside], limits))
         return detections
 
     def classify(
-        self, features: Mapping[str, Tensor], rois: Tensor, image: Tensor, images: ImageList
+        self, features: Mapping[str, Tensor], rois: Tensor, image_index: Tensor, images: ImageList
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the [R, 4] RoIs after any refinement, their [R, K] class probabilities, and their [R, K, 4] deltas."""
-        logits, deltas = self.predict(features, rois, image, images)
+        logits, deltas = self.predict(features, rois, image_index, images)
         for _ in range(self.refinements):
-            rois = self.refined(rois, logits, deltas, images.limits[image])
-            logits, deltas = self.predict(features, rois, image, images)
+            rois = self.refined(rois, logits, deltas, images.limits[image_index])
+            logits, deltas = self.predict(features, rois, image_index, images)
         return rois, logits.float().softmax(dim=1), deltas
 
     def refined(self, rois: Tensor, logits: Tensor, deltas: Tensor, limits: Tensor) -> Tensor:

@@ -61,17 +61,17 @@ class RoIPooler(nn.Module):
             pool.featmap_names, pool.output_size, pool.sampling_ratio, canonical_scale=scale, canonical_level=level
         )
 
-    def forward(self, features: Mapping[str, Tensor], boxes: Tensor, image: Tensor, images: ImageList) -> Tensor:
+    def forward(self, features: Mapping[str, Tensor], boxes: Tensor, image_index: Tensor, images: ImageList) -> Tensor:
         """Crop [R, 4] boxes, given the [R] images that they lie in. Returns [R, C, *output_size]."""
         maps = self.maps(features)
         scales = self.scales(maps, images.tensors.shape[-2])
         level = self.levels(boxes, scales)
         cells = boxes * constant(tuple(scales), boxes)[level, None]
-        return self.crop_levels(maps, cells, level, image)
+        return self.crop_levels(maps, cells, level, image_index)
 
-    def crop_levels(self, maps: Sequence[Tensor], cells: Tensor, level: Tensor, image: Tensor) -> Tensor:
+    def crop_levels(self, maps: Sequence[Tensor], cells: Tensor, level: Tensor, image_index: Tensor) -> Tensor:
         """Crop each box from the map of its `level`. The [R, 4] boxes are given in that map's `cells`."""
-        rois = torch.cat([image[:, None], cells], dim=1)
+        rois = torch.cat([image_index[:, None], cells], dim=1)
         crops = cells.new_zeros(len(cells), maps[0].shape[1], *self.output_size)
         for index, feature_map in enumerate(maps):
             chosen = (level == index).nonzero()[:, 0]

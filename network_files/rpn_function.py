@@ -12,12 +12,10 @@ from torch.nn import functional as F
 
 from backbone.layers import conv_block, initialise_convs
 from backbone.weights import accept_old_keys
-from network_files.boxes import PaddedBoxes, Targets, clip, sides, take
-from network_files.det_utils import BalancedSampler, BoxCoder, Matcher, Sample
+from network_files.boxes import PaddedBoxes, Targets, best_first, clip, sides, survivors, take
+from network_files.det_utils import BalancedSampler, BoxCoder, Matcher, Sample, check_scores
 from network_files.image_list import ImageList
-from network_files.inputs import check_scores
 from network_files.losses import Loss, binary_cross_entropy, classification_term, regression_term, smooth_l1
-from network_files.nms import best_first, survivors
 
 MIN_PROPOSAL_SIDE = 1e-3
 
@@ -199,7 +197,7 @@ class RegionProposalNetwork(nn.Module):
         anchors = self.anchors(images, maps)
         logits, deltas = by_anchor(*self.head(maps))
 
-        boxes, scores = self.best_anchors(logits, deltas, anchors)
+        boxes, scores = self.decode_best_anchors(logits, deltas, anchors)
         if not self.training:  # training skips a step that is not finite
             check_scores(scores)
         proposals = self.filter_proposals(boxes, scores, images)
@@ -218,7 +216,7 @@ class RegionProposalNetwork(nn.Module):
         return self.anchor_generator(images, [zero.expand(level.shape) for level in maps])[0]
 
     @torch.no_grad()  # proposals are data to the second stage: no gradient flows back through them
-    def best_anchors(self, logits: list[Tensor], deltas: list[Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
+    def decode_best_anchors(self, logits: list[Tensor], deltas: list[Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
         """Move each level's best anchors by their deltas. Returns [N, L, K, 4] boxes and [N, L, K] scores, best first.
 
         A level with fewer anchors is filled up with empty boxes.
@@ -228,6 +226,7 @@ class RegionProposalNetwork(nn.Module):
         rows = []
         for level, level_anchors in enumerate(anchors.split(counts)):
             best, index = logits[level].float().topk(min(top_n, counts[level]))
+            # Anchors, deltas and logits go side by side, so that one padding serves all three.
             row = torch.cat([level_anchors[index], take(deltas[level], index), best[..., None]], dim=2)
             rows.append(row if counts[level] >= top_n else F.pad(row, (0, 0, 0, top_n - counts[level])))
         references, moves, best = torch.stack(rows, dim=1).split([4, 4, 1], dim=3)

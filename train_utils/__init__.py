@@ -3,14 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from train_utils.recipe import Recipe
+
 if TYPE_CHECKING:
     from train_utils.batches import GroupedBatchSampler, create_aspect_ratio_groups
-    from train_utils.recipe import Recipe
     from train_utils.train_eval_utils import evaluate, train_one_epoch
 
 __all__ = ["GroupedBatchSampler", "Recipe", "create_aspect_ratio_groups", "evaluate", "train_one_epoch"]
 
-_HOMES = dict(zip(__all__, ("batches", "recipe", "batches", "train_eval_utils", "train_eval_utils"), strict=True))
+_HOMES = {
+    "GroupedBatchSampler": "batches",
+    "create_aspect_ratio_groups": "batches",
+    "evaluate": "train_eval_utils",
+    "train_one_epoch": "train_eval_utils",
+}
 
 
 def __getattr__(name: str) -> Any:

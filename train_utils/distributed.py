@@ -1,5 +1,6 @@
 """The processes of one distributed job, as torchrun or `--device 0,1` starts them. A lone process is a group of one."""
 
+import multiprocessing
 import os
 import sys
 import time
@@ -129,3 +130,9 @@ def leave() -> None:
     """End the job's process group."""
     time.sleep(0.2)  # gloo's threads need the GIL to free their last tensors, and torch 2.6 joins them while holding it
     dist.destroy_process_group()
+
+
+def refuse_unguarded_program() -> None:
+    """Stop a child process that has come to `train` while it imports the user's program."""
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise UserError('Each process imports your program. Call `train` under `if __name__ == "__main__":`.')

@@ -40,9 +40,10 @@ class Loop:
 
     def fit(self, state: State, steps: Iterable[Sequence[Batch]]) -> None:
         """Run the remaining epochs. `steps` yields each step's batches, over all epochs, from `state.step` on."""
+        # Each turn is an epoch. A run that is to stop still takes one to evaluate the steps that have no row yet.
         while not state.stop or state.step > state.recorded_step:
             done = state.step % state.steps_per_epoch
-            only_lacks_evaluation = done == 0 and state.step > state.recorded_step  # a resumed run may
+            only_lacks_evaluation = done == 0 and state.step > state.recorded_step  # it was saved just before one
             if not (state.stop or only_lacks_evaluation):
                 self.train_epoch(state, islice(steps, state.steps_per_epoch - done))
             self.end_epoch(state)
@@ -58,7 +59,7 @@ class Loop:
             if state.finite:
                 self.ema.update(state.step - 1, lr_factor)
             self.clock.end_step()
-            self.schedule.advance(state, signals.share)
+            self.schedule.advance(state, signals.schedule_share)
 
             all_stop = signals.stop > 0 or self.schedule.is_over(state)
             state.stop |= all_stop

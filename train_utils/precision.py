@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from data_utils.errors import UserError
 from data_utils.log import warn_once
 from network_files import FasterRCNNBase
+from network_files.det_utils import NotFinite
 from network_files.fast.trial import is_close
-from network_files.inputs import NotFinite
 
 T = TypeVar("T")
 FLOAT16_DEVICES = {"cuda"}  # the others gain nothing from it
@@ -41,14 +40,14 @@ def float16_works(model: Any, images: Sequence[Tensor]) -> bool:
     def features(amp: bool) -> list[Tensor]:
         """Compute the features with the same random draws each time, and keep the batch-norm statistics."""
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if model.training]
-        with torch.random.fork_rng([device] * (device.type == "cuda")), autocast(device, amp):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), autocast(device, amp):
             if isinstance(model, FasterRCNNBase):
-                maps = model.backbone(model.transform(images)[0].tensors)
+                maps = list(model.features(model.transform(images)[0].tensors).values())
             else:  # of a model of another kind nothing is known, but the GPU can be tried
-                maps = nn.Conv2d(len(images[0]), 64, 3, device=device)(images[0][None].float())
+                maps = [nn.Conv2d(len(images[0]), 64, 3, device=device)(images[0][None].float())]
         for buffer, before in buffers:
             buffer.copy_(before)
-        return tree_leaves(maps)
+        return maps
 
     pairs = zip(features(True), features(False), strict=True)
     if not (agree := all(is_close(half, full, TOLERANCE) for half, full in pairs)):

@@ -25,7 +25,9 @@ class Recipe:
     lr: float  # for `total_batch`; it follows another total batch, in proportion for SGD and by the root for AdamW
     wd: float  # weight decay
     batch_size: int  # the most images in one forward pass of one process
-    total_batch: int = 0  # images per update, over all passes and processes; 0 is `batch_size`
+    # The images per update that `lr` is meant for; 0 is `batch_size`. A run sets it to `batch_size` times --accumulate
+    # times its processes, and scales `lr` to match.
+    total_batch: int = 0
     optimizer: Literal["sgd", "adamw"] = "sgd"
     momentum: float = 0.9  # or AdamW's first beta
     decay: Literal["steps", "cosine"] = "steps"

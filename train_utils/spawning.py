@@ -1,7 +1,6 @@
 """Child processes that start afresh, as on Windows and macOS: they import the user's program again."""
 
 import io
-import multiprocessing
 import pickle
 import sys
 import tempfile
@@ -14,8 +13,6 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor
-
-from data_utils.errors import UserError
 
 MAIN = "__main__"
 
@@ -77,8 +74,3 @@ def _collect(path: Path) -> object:
     content = path.read_bytes()
     path.unlink()
     return pickle.loads(content)
-
-
-def refuse_unguarded_program() -> None:
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
-        raise UserError('Each process imports your program. Call `train` under `if __name__ == "__main__":`.')

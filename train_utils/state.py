@@ -41,7 +41,7 @@ class State(Progress):
     metrics: dict[str, Any] = field(default_factory=dict)  # the step's losses, or the epoch's row
     stop: bool = False
     batches: Sequence["Batch"] = ()  # the step's, in this process
-    finite: bool = True  # whether the step has changed the weights
+    finite: bool = True  # False if the step was skipped, since its loss or gradient was not finite
     validation: "Validation | None" = None  # the epoch's, if it had one
 
     @property

@@ -26,7 +26,7 @@ class Signals(NamedTuple):
 
     stop: float = 0  # a callback wants the run to end
     interrupted: float = 0  # by Ctrl-C
-    share: float = 0  # of the remaining schedule that this step covers, under a time limit
+    schedule_share: float = 0  # how much of the remaining schedule this step covers, under a time limit
     lost_data: float = 0  # images could not be loaded, which prevents the update
 
 
@@ -58,37 +58,39 @@ class Trainer:
             more_to_come = batch is not batches[-1] and isinstance(model, DistributedDataParallel)
             with model.no_sync() if more_to_come else nullcontext():
                 with autocast(self.group.device, self.scaler.is_enabled()):
-                    loss_dict = model(batch.images, batch.targets)
+                    loss_dict = model(batch.images, batch.targets)  # FasterRCNNBase.forward: its four losses
                 losses = torch.stack([loss.float().reshape(()) for loss in loss_dict.values()])
-                share = batch.part.share * self.group.size  # DDP takes the mean over the processes
+                share = batch.part.share * self.group.size  # of the step's images; DDP takes the processes' mean
                 self.scaler.scale(losses.sum() * share).backward()
             for name, loss in zip(loss_dict, losses.detach() * batch.part.share, strict=True):
                 totals[name] = totals.get(name, 0) + loss
         self.scaler.unscale_(self.optimizer)
 
-        outcome, is_sound = self._agree(totals, signals)
-        if is_sound:
+        outcome, should_update = self._decide(totals, signals)
+        if should_update:
             self.optimizer.step()
         had_blanks = not all(batch.part.indices for batch in batches)
-        if had_blanks or not is_sound:
+        if had_blanks or not should_update:
             self._restore_statistics(statistics_before)
         self.scaler.update()
         self.optimizer.zero_grad()
         return outcome
 
-    def _agree(self, losses: Mapping[str, Tensor], signals: Signals) -> tuple[Outcome, bool]:
-        """Sum the losses and signals over the processes, in one transfer. Also returns whether to update."""
+    def _decide(self, losses: Mapping[str, Tensor], signals: Signals) -> tuple[Outcome, bool]:
+        """Decide whether to update, on sums over the processes that reach the host in one transfer."""
+        device = self.group.device
         gradient = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
-        extra = torch.tensor(signals, dtype=torch.float32)
-        extra = extra.to(self.group.device, non_blocking=self.group.device.type == "cuda")
-        own = torch.cat([torch.stack([gradient, self._statistics_now().sum(), *losses.values()]), extra])
-        gradient_size, *values = self.group.sum(own).tolist()
-        summed = Signals(*values[1 + len(losses) :])
-        forward_finite = math.isfinite(sum(values)) and not summed.lost_data
+        measured = torch.stack([gradient, self._statistics_now().sum(), *losses.values()])
+        told = torch.tensor(signals, dtype=torch.float32).to(device, non_blocking=device.type == "cuda")
+        gradient_norm, statistics_sum, *rest = self.group.sum(torch.cat([measured, told])).tolist()
+        summed_losses = dict(zip(losses, rest[: len(losses)], strict=True))
+        summed_signals = Signals(*rest[len(losses) :])
+
+        forward_is_good = math.isfinite(statistics_sum + sum(summed_losses.values())) and not summed_signals.lost_data
+        should_update = forward_is_good and math.isfinite(gradient_norm)
         # In float16 an overflowing gradient is how the scaler finds its scale; but not once there is none left.
-        finite = forward_finite and (math.isfinite(gradient_size) or self.scaler.get_scale() > 1)
-        outcome = Outcome(dict(zip(losses, values[1:], strict=False)), finite, summed)
-        return outcome, finite and math.isfinite(gradient_size)
+        is_finding_scale = forward_is_good and not should_update and self.scaler.get_scale() > 1
+        return Outcome(summed_losses, should_update or is_finding_scale, summed_signals), should_update
 
     def _statistics_now(self) -> Tensor:
         return torch.cat(self._statistics) if self._statistics else torch.zeros(1, device=self.group.device)

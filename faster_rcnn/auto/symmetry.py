@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.functional import normalize, pil_to_tensor
 
-from backbone.stages import body_of
+from backbone.layers import body_of
 from data_utils.errors import BadFile
 from data_utils.image_set import ImageSet
 from data_utils.images.decoding import load_annotated

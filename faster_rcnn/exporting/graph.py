@@ -16,9 +16,8 @@ from torchvision import ops
 
 from data_utils.errors import UserError
 from network_files import FasterRCNN, FasterRCNNBase, ImageList, RoIPooler
-from network_files.boxes import clip, sides
+from network_files.boxes import clip, sides, voted
 from network_files.fast.guard import has_own_code, plain_class
-from network_files.nms import voted
 from network_files.roi_head import MIN_DETECTION_SIDE
 from network_files.rpn_function import MIN_PROPOSAL_SIDE, by_anchor
 
@@ -26,7 +25,7 @@ TABLED_SIDES = 2**14
 # The methods that the graph does not call, since it has its own version of them; by the part that has them.
 _REPLACED_STEPS = {
     "transform": ("resize", "normalize", "batch_images", "postprocess", "size_after_resize", "size_after_padding"),
-    "rpn": ("anchors", "best_anchors", "filter_proposals", "suppress", "limit_per_level"),
+    "rpn": ("anchors", "decode_best_anchors", "filter_proposals", "suppress", "limit_per_level"),
     "roi_heads": ("detect", "classify", "predict", "pool", "postprocess_detections"),
     "roi_heads.box_roi_pool": ("crop_levels",),
 }

@@ -32,7 +32,7 @@ def explain(engine: Engine, prediction: Prediction, folder: Path) -> None:
     images, anchors, proposals = seen["transform"][0], seen["anchors"][0], seen["rpn"][0]
     maps = [seen["backbone"]] if isinstance(seen["backbone"], Tensor) else list(seen["backbone"].values())
     logits, deltas = by_anchor(*seen["head"])
-    moved, scores = (levels.flatten(1, 2) for levels in model.rpn.best_anchors(logits, deltas, anchors))
+    moved, scores = (levels.flatten(1, 2) for levels in model.rpn.decode_best_anchors(logits, deltas, anchors))
     moved = clip(moved, images.limits[:, None])
     scores = scores.where(area(moved) > 0, -1)
 

@@ -50,7 +50,7 @@ class TorchEngine:
     cuda_graph: bool = False
 
     def __post_init__(self) -> None:
-        accelerate(self.model)
+        accelerate(self.model)  # faster subclasses with the same results; FASTER_RCNN_PLAIN=1 keeps the plain ones
         weakref.finalize(self, recycler.give_back)
         if self.cuda_graph:
             weakref.finalize(self, replayer.release)
@@ -114,16 +114,20 @@ class TorchEngine:
     def __call__(
         self, pictures: Sequence[Image.Image], lowest_score: float = 1, nms_threshold: float | None = None
     ) -> list[Detections]:
-        resizes = isinstance(self.model, FasterRCNNBase)
-        inputs = [shrunk(one, self.settings) if resizes else (one, np.ones(4, np.float32)) for one in pictures]
+        """Run the model on the pictures. Returns each one's detections in its own pixels."""
+        is_ours = isinstance(self.model, FasterRCNNBase)
+        # A large photo is shrunk first, and its boxes are scaled back at the end. For any other, the scale is 1.
+        inputs = [shrunk(one, self.settings) if is_ours else (one, np.ones(4, np.float32)) for one in pictures]
         sizes = {index: picture.size for index, (picture, _) in enumerate(inputs)}
-        found, device = dict[int, Detections](), self.device
+        device = self.device
+        found: dict[int, Detections] = {}
         with self.detecting(lowest_score, nms_thresh=nms_threshold) as model:
-            detect = _with(model, stages=partial(replayer.stages, model)) if self.cuda_graph and resizes else model
+            forward = _with(model, stages=partial(replayer.stages, model)) if self.cuda_graph and is_ours else model
             for indices in same_shape_batches(model, sizes, self.batch_size):
                 amp = self.uses_float16(inputs[indices[0]][0])
                 images = [pil_to_tensor(inputs[index][0]).to(device) / 255 for index in indices]
-                outputs = in_enough_precision(partial(within_memory, detect, images), device, amp)
+                # This is `model(images)`: again in halves if memory runs out, and in float32 if float16 overflows.
+                outputs = in_enough_precision(partial(within_memory, forward, images), device, amp)
                 found.update(zip(indices, map(as_detections, outputs), strict=True))
         recycler.give_back(KEPT_BYTES)
         return [replace(found[index], boxes=found[index].boxes * scale) for index, (_, scale) in enumerate(inputs)]

@@ -1,6 +1,8 @@
-"""Puts the page together."""
+"""Putting the report's page together, with the data and the versions that produced it."""
 
+import platform
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +10,9 @@ import jinja2
 import numpy as np
 
 from data_utils.io.atomic import atomic_write
+from data_utils.reader import Dataset
 from data_utils.records import AnnotatedImage, Detections
+from data_utils.settings import DataSettings
 from faster_rcnn.report import wording
 from faster_rcnn.report.examples import closeup, comparison, data_uri
 from faster_rcnn.report.score_plots import MATRIX_CLASSES, score_plots
@@ -16,6 +20,7 @@ from faster_rcnn.report.training_plots import training_plots
 from train_utils.metrics import Scores
 
 _LONGEST_FACT = 2000
+PACKAGES = ("faster-rcnn", "torch", "torchvision", "pycocotools", "numpy", "Pillow")
 
 
 class Confusion(NamedTuple):
@@ -104,3 +109,19 @@ def _fact(value: object) -> str:
     else:
         text = "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
     return text[:_LONGEST_FACT] + "…" * (len(text) > _LONGEST_FACT) or "none"
+
+
+def data_facts(settings: DataSettings, data: Dataset) -> dict[str, object]:
+    return {
+        "path": [str(path.resolve()) for path in settings.data_paths],
+        "format": data.format,
+        "classes": list(data.classes),
+        **{f"{name} images": len(images) for name, images in data.splits.items()},
+        "bad files skipped": data.skipped,
+        **{f"note {number}": note for number, note in enumerate(data.notes(), start=1)},
+    }
+
+
+def version_facts() -> dict[str, object]:
+    installed = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
+    return {"Python": platform.python_version(), **installed}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from backbone.dinov2 import DinoV2Body, DinoV2WithFPN
-from backbone.stages import body_of
+from backbone.layers import body_of
 from data_utils.errors import BadFile
 from faster_rcnn.training.data import RunData
 from network_files.fast.guard import is_unchanged, plain_class

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from backbone.stages import body_of, train_last_stages
+from backbone.layers import body_of, train_last_stages
 from data_utils.errors import UserError
 from data_utils.labelling import ClassChoice
 from data_utils.problems import some

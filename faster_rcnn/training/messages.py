@@ -1,4 +1,4 @@
-"""What a run tells its user: at its start, at its end, and when it has to stop."""
+"""What a run shows its user: messages at its start, its end and its stops, and the loggers of each epoch."""
 
 import math
 import os
@@ -8,18 +8,29 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from data_utils.log import log
 from data_utils.problems import some
 from data_utils.summary import training_counts
+from faster_rcnn.extras import import_extra
+from faster_rcnn.options import to_plain
 from faster_rcnn.own_models import ModelFile
-from faster_rcnn.report.wording import sample_note, too_few_steps
+from faster_rcnn.report import write_report
+from faster_rcnn.report.page import data_facts, version_facts
+from faster_rcnn.report.wording import number, sample_note, too_few_steps
 from faster_rcnn.training.parts import Parts
 from faster_rcnn.training.planning import Plan
 from train_utils.distributed import Group
-from train_utils.run_folder import BEST, LAST
+from train_utils.loop import SCORE_COLUMNS
+from train_utils.run_folder import BEST, LAST, write_results
 from train_utils.state import State
 from train_utils.stop_signals import Stopped
+
+MINUTES_BETWEEN_REPORTS = 0.5
+MINUTES_BETWEEN_UNSCORED_REPORTS = 3  # under a time limit, when only the curves have grown
 
 
 def introduction(plan: Plan, group: Group, world_size: int | None) -> str:
@@ -99,3 +110,63 @@ def command_line(words: Sequence[str]) -> str:
     if sys.platform != "win32":
         return shlex.join(words)
     return " ".join(word if re.fullmatch(r"[\w\\/:.=-]+", word) else f'"{word}"' for word in words)
+
+
+def loggers(plan: Plan, group: Group) -> list[object]:
+    if not group.is_first:
+        return []
+    if plan.run.options.tensorboard:
+        return [ReportLogger(plan, group), TensorBoardLogger(plan.folder)]
+    return [ReportLogger(plan, group)]
+
+
+class ReportLogger:
+    """Shows each epoch as a line, in results.csv and in the report."""
+
+    def __init__(self, plan: Plan, group: Group) -> None:
+        self.plan, self.group, self.folder = plan, group, plan.folder
+        run = plan.run
+        self._subject = self._title = run.model_settings.name + (f" on {run.data.data_name}" if run.data else "")
+        self._scored: dict[str, Any] = {"scores": None, "images": [], "detections": []}
+        self._reported, self._val_images = -math.inf, len(plan.data.val)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """The report's closing section."""
+        run, data = self.plan.run, self.plan.data
+        how = {"transforms": run.transforms, "device": str(self.group.device), "processes": self.group.size}
+        return {
+            "Model": {"first weights": run.init} | to_plain(run.model_settings),
+            "Recipe": to_plain(run.recipe) | how,
+            "Data": data_facts(run.data, data.files) if run.data and data.files else {"in Python": run.fingerprints},
+            "Versions": version_facts(),
+        }
+
+    def on_epoch_end(self, state: State) -> None:
+        row = state.metrics
+        write_results(self.folder, state.history)
+        if state.validation:
+            self._scored = {key: getattr(state.validation, key) for key in self._scored}
+            sample = sample_note(state.history, self._val_images)
+            self._title = f"{self._subject}, epoch {row['epoch']}" + (f", scored{sample}" if sample else "")
+            scores = ", ".join(f"{name} {number(row[name])}" for name in ("AP", "AP50", "val_loss"))
+            log.info(
+                f"Epoch {row['epoch']}: {scores}{sample}" + ("" if state.evaluations_since_best else "  (best so far)")
+            )
+        pause = MINUTES_BETWEEN_REPORTS if state.validation else MINUTES_BETWEEN_UNSCORED_REPORTS
+        if state.stop or row["minutes"] - self._reported >= pause:
+            curves: dict[str, Any] = {"history": state.history, "step_history": state.step_history}
+            write_report(self.folder, title=self._title, facts=self.facts, **curves, **self._scored)
+            self._reported = row["minutes"]
+
+
+class TensorBoardLogger:
+    def __init__(self, folder: Path) -> None:
+        self._board = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter(folder / "tensorboard")
+
+    def on_epoch_end(self, state: State) -> None:
+        for name, value in state.metrics.items():
+            if isinstance(value, int | float) and name != "epoch":
+                is_sampled = "val_sample" in state.metrics and name in (*SCORE_COLUMNS, "val_loss")
+                self._board.add_scalar(f"{name} (sample)" if is_sampled else name, value, state.epoch)
+        self._board.close()  # writes the events out; the next epoch opens it again

@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from faster_rcnn.model_settings import ModelSettings
+from faster_rcnn.models import CUSTOM, differences, frozen_parameters, settings_of, skeleton
 from faster_rcnn.options import from_plain, to_plain
 from faster_rcnn.own_models import OwnModel, built
+from faster_rcnn.presets import find_preset
+from faster_rcnn.weights.initial import STATED
+from network_files import FasterRCNNBase, FastRCNNPredictor
 from train_utils.recipe import Recipe
 from train_utils.transforms import Transform, augmentation
 
@@ -45,3 +49,38 @@ class Parts:
 
     def _words(self) -> str:
         return re.sub(r" at 0x\w+", "", repr(self.transforms))
+
+
+@dataclass(frozen=True)
+class UsersModel:
+    """A model that a script, a function or the user has built."""
+
+    module: Any
+    settings: ModelSettings
+    stated: set[str]  # the fields that are the user's choice, and not just the preset's
+    has_presets_frozen_layers: bool
+
+    @staticmethod
+    def of(module: nn.Module) -> "UsersModel":
+        settings = settings_of(module.cpu())
+        if settings.name == CUSTOM:
+            return UsersModel(module, settings, differences(settings, ModelSettings(CUSTOM)) | {"norm"}, False)
+        preset = find_preset(settings.name).settings
+        stated = differences(settings, preset) | set(getattr(module, STATED, ()))
+        like_preset = frozen_parameters(module) == frozen_parameters(skeleton(settings, 2))
+        return UsersModel(module, settings, stated, like_preset)
+
+    def adapt(self, recipe: Recipe, from_nothing: bool) -> Recipe:
+        """Take from a preset's recipe whatever would undo the user's choices, or does not fit their layers."""
+        if not self.has_presets_frozen_layers:
+            recipe = replace(recipe, trainable_layers=None)
+        if "norm" in self.stated:
+            recipe = replace(recipe, norm="live" if from_nothing else None)
+        if self.settings.name == CUSTOM or not isinstance(self.module, FasterRCNNBase):
+            return replace(
+                recipe, fit_input_size=False, fit_augmentation=False, polish_boxes=False, share_box_regression=False
+            )
+        predictor = self.module.roi_heads.box_predictor
+        if type(predictor) is not FastRCNNPredictor or frozen_parameters(predictor):
+            recipe = replace(recipe, share_box_regression=False)
+        return recipe

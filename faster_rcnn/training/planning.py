@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from backbone.stages import body_of
+from backbone.layers import body_of
 from data_utils.errors import UserError
 from data_utils.settings import DataSettings
-from faster_rcnn import assignments
-from faster_rcnn.config_file import run_config
+from faster_rcnn.config_file import model_assignments, recipe_assignments, run_config
 from faster_rcnn.model_settings import PROPOSALS_PER_OBJECT, ModelSettings, fields_named
 from faster_rcnn.models import (
     CUSTOM,
@@ -24,22 +23,18 @@ from faster_rcnn.models import (
     frozen_parameters,
     has_random_backbone,
     own_losses,
-    settings_of,
-    skeleton,
 )
-from faster_rcnn.options import from_plain, part_of, to_plain, with_changes
+from faster_rcnn.options import from_plain, given, part_of, to_plain, with_changes
 from faster_rcnn.own_models import ModelFile, file_name, own_and_name
 from faster_rcnn.presets import COCO_MODEL, LIGHT_MODEL, RESNET, TUNED, find_preset
 from faster_rcnn.settings import RunOptions, TrainSettings
 from faster_rcnn.training.caching import may_cache
 from faster_rcnn.training.data import RunData, new_data
 from faster_rcnn.training.fine_tuning import initialise
-from faster_rcnn.training.parts import Parts
-from faster_rcnn.training.recipes import complete_recipe
+from faster_rcnn.training.parts import Parts, UsersModel
 from faster_rcnn.weights.checkpoint import Checkpoint
-from faster_rcnn.weights.initial import NAMED, STATED, InitialWeights, fetch
+from faster_rcnn.weights.initial import NAMED, InitialWeights, fetch
 from faster_rcnn.weights.saved_models import SavedModel
-from network_files import FasterRCNNBase, FastRCNNPredictor
 from train_utils.distributed import Group
 from train_utils.metrics.scores import DEFAULT_CAP, detection_cap
 from train_utils.recipe import Recipe
@@ -51,52 +46,25 @@ FLAGS_OF_A_SCRIPT = (
     *("model", "recipe", "batch_size", "optimizer", "lr", "wd", "momentum", "trainable_layers", "norm", "seed"),
     *("min_size", "max_size", "anchor_sizes", "aspect_ratios", "roi_pool", "nms_threshold"),
 )
+MOST_EPOCHS = 100  # that `min_steps` may ask for
+LIVE_NORM_BATCH = 8  # with fewer images per process, batch statistics are too noisy
+# For --optimizer: the learning rate for a batch of 4, and the weight decay.
+OPTIMIZERS = {"sgd": {"lr": 0.005, "wd": 1e-4, "backbone_lr_factor": 1}, "adamw": {"lr": 2e-4, "wd": 0.05}}
+RECIPE_FLAGS = (
+    *("lr", "wd", "momentum", "lr_steps", "lr_gamma", "trainable_layers", "norm", "sync_bn", "augment"),
+    *("aspect_ratio_group_factor", "time_limit", "patience", "seed"),
+)
 
 
 class Plan(NamedTuple):
     """Holds what a new or resumed run starts from."""
 
-    run: Checkpoint
+    run: Checkpoint  # of the step that it starts from, with all its settings
     model: nn.Module
     data: RunData
     notes: list[str]  # for the user
     folder: Path = Path()  # which is settled last
     is_too_slow: bool = False  # for the time limit
-
-
-@dataclass(frozen=True)
-class UsersModel:
-    """A model that a script, a function or the user has built."""
-
-    module: Any
-    settings: ModelSettings
-    stated: set[str]  # the fields that are the user's choice, and not just the preset's
-    has_presets_frozen_layers: bool
-
-    @staticmethod
-    def of(module: nn.Module) -> "UsersModel":
-        settings = settings_of(module.cpu())
-        if settings.name == CUSTOM:
-            return UsersModel(module, settings, differences(settings, ModelSettings(CUSTOM)) | {"norm"}, False)
-        preset = find_preset(settings.name).settings
-        stated = differences(settings, preset) | set(getattr(module, STATED, ()))
-        like_preset = frozen_parameters(module) == frozen_parameters(skeleton(settings, 2))
-        return UsersModel(module, settings, stated, like_preset)
-
-    def adapt(self, recipe: Recipe, from_nothing: bool) -> Recipe:
-        """Take from a preset's recipe whatever would undo the user's choices, or does not fit their layers."""
-        if not self.has_presets_frozen_layers:
-            recipe = replace(recipe, trainable_layers=None)
-        if "norm" in self.stated:
-            recipe = replace(recipe, norm="live" if from_nothing else None)
-        if self.settings.name == CUSTOM or not isinstance(self.module, FasterRCNNBase):
-            return replace(
-                recipe, fit_input_size=False, fit_augmentation=False, polish_boxes=False, share_box_regression=False
-            )
-        predictor = self.module.roi_heads.box_predictor
-        if type(predictor) is not FastRCNNPredictor or frozen_parameters(predictor):
-            recipe = replace(recipe, share_box_regression=False)
-        return recipe
 
 
 def plan_run(settings: TrainSettings, parts: Parts, group: Group, started: float) -> Plan:
@@ -231,7 +199,7 @@ class _Planner:
                 of_weights = asdict(detector.settings) | {"custom": False}
         of_model = {key: getattr(own.settings, key) for key in (*own.stated, "norm", *LAYER_SHAPES)} if own else {}
         of_recipe = {"norm": recipe.norm} if recipe.norm else {}
-        assigned = assignments.of_model(settings.set)
+        assigned = model_assignments(settings.set)
         flags = {key: value for key, value in settings.model_changes().items() if value is not None} | assigned
 
         merged = from_plain(ModelSettings, asdict(preset) | of_weights | of_model | of_recipe).changed(**flags)
@@ -303,6 +271,48 @@ class _Planner:
         if parts.recipe:
             flags = _script_as_flags(run, parts.init) | flags
         return replace(run, settings=flags)
+
+
+def complete_recipe(base: Recipe, settings: TrainSettings, pretrained: bool, images: int, processes: int) -> Recipe:
+    """Scale a recipe to this run's batch and length, and then apply the flags, which beat it."""
+    assigned = recipe_assignments(settings.set)
+    total_batch = base.total_batch or base.batch_size
+    base = from_plain(Recipe, to_plain(base) | assigned | {"total_batch": total_batch})  # which also checks a script's
+    if settings.optimizer not in (None, base.optimizer):
+        base = replace(base, optimizer=settings.optimizer, total_batch=4, **OPTIMIZERS[settings.optimizer or ""])  # type: ignore[arg-type]
+    batch_size = settings.batch_size or base.batch_size
+    total_batch = batch_size * (settings.accumulate or 1) * processes
+    steps_per_epoch, growth = math.ceil(images / total_batch), total_batch / base.total_batch
+    epochs = settings.epochs or max(base.epochs, min(MOST_EPOCHS, math.ceil(base.min_steps / steps_per_epoch)))
+    recipe = replace(
+        base.scaled_to(epochs),
+        lr=base.lr * (growth if base.optimizer == "sgd" else math.sqrt(growth)),
+        batch_size=batch_size,
+        total_batch=total_batch,
+        warm_up_steps=min(1000, steps_per_epoch) if base.warm_up_steps is None else base.warm_up_steps,
+    )
+    if not pretrained:  # random layers are all trained, from the start and at the full learning rate
+        recipe = replace(recipe, backbone_lr_factor=1, frozen_until=0, trainable_layers=None, norm=base.norm and "live")
+    if every := settings.lr_step_size:
+        recipe = replace(recipe, decay="steps", lr_steps=tuple(range(every, epochs, every)))
+    flags = {name: value for name, value in given(settings).items() if name in RECIPE_FLAGS}
+    recipe = from_plain(Recipe, to_plain(recipe) | flags | assigned)
+    if recipe.norm == "auto" or (recipe.sync_bn and not settings.norm):
+        recipe = replace(recipe, norm="live" if recipe.sync_bn or batch_size >= LIVE_NORM_BATCH else "frozen")
+    is_open = recipe.open_ended or (settings.time_limit is not None and settings.epochs is None)
+    recipe = replace(recipe, decay="steps" if settings.lr_steps is not None else recipe.decay, open_ended=is_open)
+
+    if settings.lr_gamma is not None and recipe.decay != "steps":
+        raise UserError(
+            "This recipe's learning rate has a cosine decay. --lr-gamma needs --lr-steps, or another recipe."
+        )
+    if (settings.start_epoch or 0) >= recipe.epochs:
+        raise UserError(f"--start-epoch {settings.start_epoch} leaves none of the run's {recipe.epochs} epochs.")
+    if recipe.norm == "frozen" and not pretrained:
+        raise UserError("--norm frozen needs statistics to freeze, and --init none loads none. Use --norm live.")
+    if recipe.norm == "frozen" and recipe.sync_bn:
+        raise UserError("--sync-bn shares live statistics, so it does not go with --norm frozen.")
+    return recipe
 
 
 def _users_model(parts: Parts, num_classes: int, name: str | None, detector: SavedModel | None) -> UsersModel | None:

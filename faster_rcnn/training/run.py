@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from backbone.stages import body_of
+from backbone.layers import body_of
 from data_utils.errors import UserError
 from data_utils.io.naming import LOCK, fresh_folder
 from faster_rcnn.options import given, part_of, with_changes
@@ -23,7 +23,6 @@ from faster_rcnn.settings import TrainSettings, ValidateSettings
 from faster_rcnn.training import messages
 from faster_rcnn.training.caching import cache_for, fill_cache, may_cache
 from faster_rcnn.training.data import same_data
-from faster_rcnn.training.loggers import loggers
 from faster_rcnn.training.parts import Parts
 from faster_rcnn.training.planning import Plan, plan_run
 from faster_rcnn.training.resume import is_latest, model_of, plan_resumed_run
@@ -34,7 +33,7 @@ from network_files.fast.memory import recycler
 from train_utils.batches import BatchPlan, create_aspect_ratio_groups
 from train_utils.console import Console
 from train_utils.devices import can_compile, default_batch_size, default_workers, parse_devices
-from train_utils.distributed import Group, join, launched
+from train_utils.distributed import Group, join, launched, refuse_unguarded_program
 from train_utils.ema import EMA
 from train_utils.evaluation import Validator
 from train_utils.loader import Loader, Source
@@ -45,7 +44,6 @@ from train_utils.run_folder import BEST, LAST, RUNS, claim, write_config
 from train_utils.safeguards import Guard
 from train_utils.saving import Checkpoints
 from train_utils.schedule import Schedule
-from train_utils.spawning import refuse_unguarded_program
 from train_utils.state import Progress, State, progress_of
 from train_utils.step import Trainer
 from train_utils.stop_signals import DataLost, Stopped, stop_requests
@@ -99,6 +97,7 @@ def train(settings: TrainSettings, parts: Parts = Parts(), started: float | None
     with join(devices, settings.dist_url) as group, ExitStack() as held:
         if settings.sync_bn and group.size > 1 and group.device.type != "cuda":
             raise UserError("--sync-bn needs GPUs: PyTorch has no synchronised batch norm for the CPU.")
+        # `plan_run` reads the data, calls a script's create_model, and loads the first weights.
         plan = _shared_plan(settings, parts, group, held, started)
         group.say(messages.introduction(plan, group, settings.world_size))
         state = _run(plan, parts, group, started, interrupted=held.enter_context(stop_requests()))
@@ -150,7 +149,7 @@ def _run(plan: Plan, parts: Parts, group: Group, started: float, interrupted: Ev
         console=Console(options.print_freq, None if recipe.open_ended else recipe.epochs, clock.note),
         interrupted=interrupted,
         callbacks=parts.callbacks,
-        loggers=loggers(plan, group),
+        loggers=messages.loggers(plan, group),
     )
 
     state.stop = loop.schedule.is_over(state)
@@ -162,7 +161,7 @@ def _run(plan: Plan, parts: Parts, group: Group, started: float, interrupted: Ev
             loop.fit(state, loader.load("train", steps_from(state.step)))
         group.say(messages.conclusion(state, plan))
 
-    ema.swap()  # the model ends with the weights of last.pth
+    ema.swap()  # with an EMA, so that the model ends with the averaged weights of last.pth
     for parameter in trainer.optimizer.param_groups[1]["params"]:  # which the schedule may have kept frozen
         parameter.requires_grad_(True)
     return state
@@ -174,9 +173,10 @@ def _before_the_first_step(loop: Loop, state: State, plan: Plan) -> None:
         write_config(plan.folder, plan.run.config() | {"skipped_files": data.files.skipped if data.files else 0})
     loop.clock.plan_evaluations(state)
     loop.checkpoints.save_last(state)  # from here on, there is always something to resume from
-    cache = cache_for(plan.model) if may_cache(data, plan.run.transforms, state.trainer.group.device) else None
-    if cache:
-        fill_cache(cache, data, state, loop.clock, loop.interrupted)
+    if plan.run.model_settings.vit_stride and may_cache(data, plan.run.transforms, state.trainer.group.device):
+        cache = cache_for(plan.model)
+        if cache:
+            fill_cache(cache, data, state, loop.clock, loop.interrupted)
 
 
 @contextmanager
@@ -196,14 +196,16 @@ def _saved_on_failure(loop: Loop, state: State, plan: Plan, parts: Parts) -> Ite
 
 def _shared_plan(settings: TrainSettings, parts: Parts, group: Group, held: ExitStack, started: float) -> Plan:
     """Let the first process plan, and hold the folder. The others follow its checkpoint, as a resumed run does."""
-    own: list[Plan] = []
+    planned_here: list[Plan] = []
 
     def in_the_first_process() -> tuple[Checkpoint, Path]:
-        own.append(_plan_in_a_folder(settings, parts, group, held, started))
-        return own[0].run, own[0].folder
+        planned_here.append(_plan_in_a_folder(settings, parts, group, held, started))
+        return planned_here[0].run, planned_here[0].folder
 
     run, folder = group.on_first(in_the_first_process)
-    return own[0] if own else Plan(run, model_of(run, parts, folder), same_data(run, parts), [], folder)
+    if planned_here:
+        return planned_here[0]
+    return Plan(run, model_of(run, parts, folder), same_data(run, parts), [], folder)
 
 
 def _plan_in_a_folder(settings: TrainSettings, parts: Parts, group: Group, held: ExitStack, started: float) -> Plan:
@@ -252,7 +254,8 @@ def prepare_model(model: Any, recipe: Recipe, group: Group) -> None:
         # timm's batch norms may hold their activation, which torch's converter would drop.
         timm = sys.modules.get("timm")
         (timm.layers.convert_sync_batchnorm if timm else nn.SyncBatchNorm.convert_sync_batchnorm)(model)
-    accelerate(model).to(group.device).train()
+    accelerate(model)  # faster subclasses with the same results; FASTER_RCNN_PLAIN=1 keeps the plain ones
+    model.to(group.device).train()
 
 
 def compile_model(model: Any) -> None:
@@ -262,7 +265,7 @@ def compile_model(model: Any) -> None:
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    """Make the optimiser. Its first group of parameters is the heads', and its second the backbone's."""
+    """Make the optimiser. Its first group is the pyramid and the heads, and its second the backbone's body."""
     in_body = set(body_of(model).parameters())
     learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [

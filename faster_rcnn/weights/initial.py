@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backbone.stages import body_of
+from backbone.layers import body_of
 from backbone.weights import load_part, with_current_keys
 from data_utils.errors import UserError
 from data_utils.log import log

@@ -34,7 +34,7 @@ class SavedModel:
     state: dict[str, Tensor]
     settings: ModelSettings
     classes: tuple[str, ...] | None  # None if neither the file nor the user names them
-    ours: Checkpoint | None = None
+    ours: Checkpoint | None = None  # the whole checkpoint, if this project wrote the file
     classes_are_guessed: bool = False  # from their number
     is_published: bool = False  # asked for by name, so nothing about it is a guess
 

@@ -1,6 +1,7 @@
 """Attaching the fast paths to a built model."""
 
 from dataclasses import astuple
+from inspect import isfunction, signature
 from typing import Any, TypeVar
 
 from torch import nn
@@ -12,10 +13,21 @@ from network_files.fast.matcher import AcceleratedMatcher
 
 Model = TypeVar("Model", bound=nn.Module)
 
+
+def _fits_its_plain_class(kind: type) -> bool:
+    """Tell whether the methods that a class overrides still take the same arguments, which an edit may have changed."""
+    plain = kind.__bases__[-1]
+    return all(
+        len(signature(method).parameters) == len(signature(getattr(plain, name)).parameters)
+        for name, method in vars(kind).items()
+        if isfunction(method) and hasattr(plain, name)
+    )
+
+
 _FASTER_CLASS: dict[type, Any] = {
     kind.__bases__[-1]: kind
     for kind in Accelerated.__subclasses__()
-    if kind.__module__ in (layers.__name__, stages.__name__)
+    if kind.__module__ in (layers.__name__, stages.__name__) and _fits_its_plain_class(kind)
 }
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from network_files.inputs import check_scores
+from network_files.det_utils import check_scores
 
 
 class NotFixed(Exception):

@@ -130,7 +130,7 @@ def match_kernel(
 
 
 def survivors(boxes: Tensor, valid: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    """Compute `network_files.nms.survivors` by the kernel."""
+    """Compute `network_files.boxes.survivors` by the kernel."""
     rows, width = valid.shape
     alive = valid.int().contiguous()
     ends = (alive * torch.arange(1, width + 1, dtype=torch.int32, device=alive.device)).amax(dim=1)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from backbone import BackboneWithFPN, DinoV2WithFPN
 from backbone.mobilenet_v2 import Features
 from backbone.resnet import Bottleneck, ResNet50
-from network_files.box_heads import ConvFCHead
 from network_files.fast.conv import conv_norm
 from network_files.fast.edits import is_unedited
 from network_files.fast.folding import folding_at_once
 from network_files.fast.guard import Accelerated, fast_paths_allowed, on_cpu_in_float32, pads_with_zeros
 from network_files.fast.linear import LinearProduct
 from network_files.fast.sequence import in_sequence
+from network_files.roi_head import ConvFCHead
 from network_files.transform import GeneralizedRCNNTransform
 
 

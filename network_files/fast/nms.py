@@ -10,11 +10,10 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from network_files.boxes import pairwise_iou
+from network_files.boxes import pairwise_iou, survivors
 from network_files.fast.fixed_shapes import NotFixed, all_true, shapes_are_fixed
 from network_files.fast.guard import on_cpu_in_float32
 from network_files.fast.trial import Trial, is_close
-from network_files.nms import survivors
 
 TRIAL: Trial[Tensor] = Trial("nms", "The Triton kernel for NMS", partial(is_close, tolerance=2e-3))
 KERNEL_WIDTH = 8192  # boxes per row; for more, one program per row is too few

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.ops import MultiScaleRoIAlign
 
 from network_files import roi_head, rpn_function
-from network_files.boxes import PaddedBoxes, Targets, clip, sides, take
+from network_files.boxes import PaddedBoxes, Targets, best_first, clip, sides, take
 from network_files.fast.edits import is_unedited
 from network_files.fast.fixed_shapes import all_true, check_finite, refuse_fixed_shapes, shapes_are_fixed, true_entries
 from network_files.fast.guard import Accelerated, fast_paths_allowed, is_stock
@@ -19,7 +19,6 @@ from network_files.fast.nms import enough_survivors, quickest_survivors
 from network_files.fast.roi_align import roi_align
 from network_files.fast.rpn_patches import patches_apply, patches_are_cheaper, predict_at
 from network_files.image_list import ImageList
-from network_files.nms import best_first
 from network_files.roi_head import RoIHeads
 from network_files.roi_pooling import RoIPooler
 from network_files.rpn_function import RegionProposalNetwork, RPNHead
@@ -75,31 +74,33 @@ class AcceleratedRPN(Accelerated, RegionProposalNetwork):
         return rpn_function.by_anchor(*self.head(maps))
 
     def _propose(self, predicted: tuple[list[Tensor], list[Tensor]], anchors: Tensor, images: ImageList) -> PaddedBoxes:
-        boxes, scores = self.best_anchors(*predicted, anchors)
+        boxes, scores = self.decode_best_anchors(*predicted, anchors)
         if not self.training:
             check_finite(scores)
         return self.filter_proposals(boxes, scores, images)
 
 
 class AcceleratedRoIPooler(Accelerated, RoIPooler):
-    def crop_levels(self, maps: Sequence[Tensor], cells: Tensor, level: Tensor, image: Tensor) -> Tensor:
+    def crop_levels(self, maps: Sequence[Tensor], cells: Tensor, level: Tensor, image_index: Tensor) -> Tensor:
         """Crop from all levels in one call."""
         # Otherwise the number of values in a bin depends on the RoI's size, which only torchvision's kernels cope with.
         has_fixed_samples = self.mode != "pool" and self.sampling_ratio > 0
         is_able = fast_paths_allowed() and not cells.is_mps  # on Apple GPUs, older releases lack `embedding_bag`
         if has_fixed_samples and is_able and is_unedited(RoIPooler.crop_levels, self.crop):
-            return roi_align(maps, cells, level, image, self.output_size, self.sampling_ratio, self.mode == "align-max")
+            return roi_align(
+                maps, cells, level, image_index, self.output_size, self.sampling_ratio, self.mode == "align-max"
+            )
         refuse_fixed_shapes("this kind of RoI pooling makes the host wait for the GPU")
-        return super().crop_levels(maps, cells, level, image)
+        return super().crop_levels(maps, cells, level, image_index)
 
 
 class AcceleratedRoIHeads(Accelerated, RoIHeads):
-    def pool(self, features: Mapping[str, Tensor], rois: Tensor, image: Tensor, images: ImageList) -> Tensor:
+    def pool(self, features: Mapping[str, Tensor], rois: Tensor, image_index: Tensor, images: ImageList) -> Tensor:
         """Use our pooler in place of torchvision's, which gives the same crops more slowly."""
         pooler: Any = self.box_roi_pool
         if is_stock(pooler, MultiScaleRoIAlign) and is_unedited(RoIHeads.pool, RoIPooler.crop):
-            return AcceleratedRoIPooler.like(pooler)(features, rois, image, images)
-        return super().pool(features, rois, image, images)
+            return AcceleratedRoIPooler.like(pooler)(features, rois, image_index, images)
+        return super().pool(features, rois, image_index, images)
 
     def detect(
         self, features: Mapping[str, Tensor], proposals: PaddedBoxes, images: ImageList
@@ -107,17 +108,17 @@ class AcceleratedRoIHeads(Accelerated, RoIHeads):
         """Select the detections of all images at once, from their best few candidates where those are enough."""
         if not (fast_paths_allowed() and is_unedited(RoIHeads.detect, self.postprocess_detections)):
             return super().detect(features, proposals, images)
-        image, slot = true_entries(proposals.valid)
-        rois, scores, deltas = self.classify(features, proposals.boxes[image, slot], image, images)
+        image_index, slot = true_entries(proposals.valid)
+        rois, scores, deltas = self.classify(features, proposals.boxes[image_index, slot], image_index, images)
         check_finite(scores)
 
         def by_image(values: Tensor) -> Tensor:
             """Lay [R, C, ...] values out as [N, P * (C - 1), ...], without the background's."""
             table = values.new_zeros(*proposals.valid.shape, values.shape[1] - 1, *values.shape[2:])
-            return table.index_put_((image, slot), values[:, 1:]).flatten(1, 2)
+            return table.index_put_((image_index, slot), values[:, 1:]).flatten(1, 2)
 
         classes = scores.shape[1] - 1
-        rois = proposals.boxes.index_put((image, slot), rois)
+        rois = proposals.boxes.index_put((image_index, slot), rois)
         scores, deltas = by_image(scores), by_image(deltas)
         likely = (scores > self.score_thresh) & proposals.valid[..., None].expand(-1, -1, classes).flatten(1)
         # Only better boxes decide whether one survives NMS, so the best few are usually enough to look at.

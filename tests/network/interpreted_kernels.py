@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision import ops
 
-from network_files import nms
+from network_files.boxes import survivors
 from network_files.det_utils import Matcher
 from network_files.fast import kernels, matcher
 from network_files.fast import nms as fast_nms
@@ -37,7 +37,7 @@ def test_every_nms_is_torchvisions(seed, width, threshold, share, classes):
         index = valid[row].nonzero()[:, 0]
         expected[row, index[ops.batched_nms(boxes[row, index], -index.float(), groups[row, index], threshold)]] = True
     assert torch.equal(kernels.survivors(boxes, valid, groups, threshold), expected)
-    assert torch.equal(nms.survivors(boxes, valid, threshold, groups), expected)
+    assert torch.equal(survivors(boxes, valid, threshold, groups), expected)
     with fixed_shapes() as fixed:
         assert torch.equal(fast_nms.quickest_survivors(boxes, valid, threshold, groups), expected)
     assert fixed.assumptions == [True]

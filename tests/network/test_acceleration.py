@@ -57,6 +57,13 @@ def test_no_model_file_imports_speed_code():
         assert not [node.module for node in imports if "fast" in node.module.split(".")], path
 
 
+def test_every_accelerated_class_is_used():
+    with torch.device("meta"):
+        presets = [create_model(name, 4) for name in ("mobilenet_v2", "resnet50_fpn_v2", "dinov2_fpn")]
+    used = {type(layer) for model in presets for layer in (*model.modules(), model.rpn.matcher)}
+    assert used >= set(Accelerated.__subclasses__())
+
+
 def test_the_checksums_are_those_of_the_source():
     now = {name: f"0x{edits.checksum(pkgutil.resolve_name(name)):08X}" for name in edits.CHECKSUMS}
     assert {name: f"0x{value:08X}" for name, value in edits.CHECKSUMS.items()} == now
@@ -109,7 +116,8 @@ def test_an_edit_of_the_source_file_takes_effect(tmp_path):
     for package in ("backbone", "network_files"):
         shutil.copytree(ROOT / package, tmp_path / package)
     path = tmp_path / "backbone/resnet.py"
-    path.write_text(path.read_text().replace("self.relu(out + self.downsample(x))", "out * 0 + 7"))
+    text = path.read_text().replace("self.relu(out + self.downsample(x))", "out * 0 + 7")
+    path.write_text(text.replace("stem(self, x: Tensor)", "stem(self, x, more)").replace("stem(x)", "stem(x, 1)"))
     program = """
 import torch
 from backbone import ResNet50

@@ -8,9 +8,8 @@ from torchvision.ops import box_iou
 
 from faster_rcnn import create_model
 from network_files import det_utils
-from network_files.boxes import PaddedBoxes, Targets
+from network_files.boxes import PaddedBoxes, Targets, voted
 from network_files.det_utils import BalancedSampler, BoxCoder
-from network_files.nms import voted
 
 
 @pytest.fixture

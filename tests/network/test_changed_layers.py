@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torchvision import models
 
 from backbone import BackboneWithFPN, LastLevelMaxPool
-from backbone.stages import train_last_stages
+from backbone.layers import train_last_stages
 from faster_rcnn import create_model
 from network_files.fast import conv, stages
 

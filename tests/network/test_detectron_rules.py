@@ -80,7 +80,7 @@ def test_nms_on_the_best_proposals_alone_gives_the_same_ones(seed, per_level, mo
     boxes = torch.cat([corners, corners + 20], dim=3)
     scores = (torch.rand(4, 3, 100) * 50).round().sort(descending=True).values / 50  # with many ties
     rpn, looked_at = accelerate(rpn_with(20, post_nms_top_n_per_level=per_level)), []
-    monkeypatch.setattr("network_files.nms.nms", lambda own, *rest: looked_at.append(len(own)) or nms(own, *rest))
+    monkeypatch.setattr("network_files.boxes.nms", lambda own, *rest: looked_at.append(len(own)) or nms(own, *rest))
     quick = rpn.filter_proposals(boxes, scores, LARGE)
     assert sum(looked_at[:3]) < 60 and sum(looked_at[12:15]) == 0 < sum(looked_at[15:])
     monkeypatch.setenv("FASTER_RCNN_PLAIN", "1")

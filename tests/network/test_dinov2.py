@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torchvision.transforms.functional import pil_to_tensor
 
 from backbone.dinov2 import neighbour_distances
-from backbone.stages import train_last_stages
+from backbone.layers import train_last_stages
 from backbone.vit import VisionTransformer
 from backbone.weights import load_part
 from faster_rcnn import create_model

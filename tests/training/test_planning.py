@@ -23,8 +23,7 @@ from faster_rcnn.options import from_plain
 from faster_rcnn.presets import preset
 from faster_rcnn.settings import TrainSettings
 from faster_rcnn.training.parts import Parts
-from faster_rcnn.training.planning import plan_run
-from faster_rcnn.training.recipes import complete_recipe
+from faster_rcnn.training.planning import complete_recipe, plan_run
 from faster_rcnn.weights.initial import rows_by_name
 from faster_rcnn.weights.saved_models import COCO_CLASSES
 from train_utils import Recipe
