@@ -253,8 +253,11 @@ def _as_recorded(dataset: Dataset, side: str, recorded: np.ndarray, skip: bool) 
     found = [places.get(pair) for pair in pairs]
     there, gone = [index for index in found if index is not None], found.count(None)
     new = [images[places[pair]].path.name for pair in sorted(places.keys() - set(pairs), key=places.__getitem__)]
-    changes = [f"{count(gone, f'{side} image')} gone or changed"] * bool(gone)
-    changes += [f"{count(len(new), f'{side} image')} new or changed ({some(new)})"] * bool(new)
+    changes = []
+    if gone:
+        changes.append(f"{count(gone, f'{side} image')} gone or changed")
+    if new:
+        changes.append(f"{count(len(new), f'{side} image')} new or changed ({some(new)})")
     if gone > len(there):
         raise OtherData(", ".join(changes))
     if changes and not skip:

@@ -31,12 +31,13 @@ def list_data(settings: DataSettings, hints: Hints) -> Listing:
     for name, path in zip(names, paths, strict=True):
         if not path.exists():
             raise UserError(f"{path} does not exist; --data-path is the folder of the data set.")
-        prefix, as_background = f"{name}/" * (len(paths) > 1), settings.unlabelled_as_background
+        prefix = f"{name}/" if len(paths) > 1 else ""
+        as_background = settings.unlabelled_as_background
         if path.is_file():
             listings[name] = _read_file(path, prefix, hints, as_background)
         else:
             roots = _roots(path, settings.year)
-            prefixes = [prefix + f"{root.name}/" * (len(roots) > 1) for root in roots]
+            prefixes = [f"{prefix}{root.name}/" for root in roots] if len(roots) > 1 else [prefix]
             listings[name] = joined(
                 [_read_folder(*year, hints, as_background) for year in zip(roots, prefixes, strict=True)]
             )
@@ -103,7 +104,7 @@ def _images_lie_above(folder: Path) -> bool:
 
 
 def _refuse_nested_data_sets(tree: Tree) -> None:
-    """A folder of data sets, or a project folder with the demo's data in it, must not be read as one data set."""
+    """Refuse to read a folder of data sets, or a project folder with the demo's data in it, as one data set."""
     matches = map(_TOP_OF_A_DATA_SET.fullmatch, tree.files(".txt", ".yaml", ".names", ".json"))
     tops = {match[1] for match in matches if match}
     if inner := sorted(top for top in tops if not split_named(top) and top.lower() not in ("labels", "annotations")):

@@ -51,7 +51,7 @@ def count(number: int, noun: str) -> str:
 
 def some(names: Sequence[str], most: int = 3) -> str:
     """Write the first few names, as "a, b, c, ..."."""
-    return ", ".join([*names[:most], *["..."] * (len(names) > most)])
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
 
 
 def listed(lines: Sequence[str]) -> str:

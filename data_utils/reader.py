@@ -150,7 +150,8 @@ class Reader:
         for tree, todo in by_tree.items():
             results = scan(tree.root, (sample.image or "" for sample in todo), inspect_image, decoding_threads())
             for sample in todo:
-                if isinstance(result := results[sample.image or ""], list):  # from the cache
+                result = results[sample.image or ""]
+                if isinstance(result, list):  # from the cache
                     result = results[sample.image or ""] = ImageFacts(*result)
                 self.images[sample] = result
             if tree not in self._resized_trees and self._of_other_size(todo):

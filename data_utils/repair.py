@@ -46,7 +46,8 @@ def repair(
             x1, y1, x2, y2 = turn_upright((x1, y1, x2, y2), image)
         overhang: tuple[float, ...] = (0, 0, 0, 0)
         if (room := min(x1, y1, width - x2, height - y2)) < 0:
-            faults += [Kind.CLIPPED] * (room < -ROUNDING)
+            if room < -ROUNDING:
+                faults.append(Kind.CLIPPED)
             if sample.id is not None:
                 overhang = (min(x1, 0), min(y1, 0), max(x2 - width, 0), max(y2 - height, 0))
             x1, y1, x2, y2 = max(0, x1), max(0, y1), min(width, x2), min(height, y2)

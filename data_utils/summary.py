@@ -19,7 +19,8 @@ def describe(reader: Reader, dataset: Dataset) -> Iterator[str]:
         yield from ("", *_counts(dataset), "", *_box_sizes(dataset))
     for (first, second), pairs in shared_images(reader, reader.listing.splits).items():
         yield f"\nWarning, {count(len(pairs), 'image')} in both {first} and {second}, or with a copy there"
-        yield from (f"  {one.name}" + f" = {other.name}" * (one.name != other.name) for one, other in pairs)
+        for one, other in pairs:
+            yield f"  {one.name}" if one.name == other.name else f"  {one.name} = {other.name}"
     for kind, problems in reversed(by_kind(dataset.problems).items()):  # the worst last, where the eye is
         heading = "Error, {}: unreadable or missing" if kind is Kind.BAD else "Warning, {}: " + kind.value
         yield "\n" + heading.format(count(len(problems), "file"))

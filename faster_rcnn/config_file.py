@@ -51,7 +51,9 @@ def settings_from(kind: type[T], flags: Mapping[str, Any]) -> T:
     merged = stored | flags
     if "set" in stored and "set" in flags:
         merged |= _by_field(kind, {"set": [*stored["set"], *flags["set"]]})
-    return from_plain(kind, {name: value for name, value in merged.items() if value != ""})  # as in --resume ''
+    if merged.get("resume") == "":  # the tutorials' way to start afresh
+        del merged["resume"]
+    return from_plain(kind, merged)
 
 
 def run_config(path: Path | None) -> dict[str, Any] | None:

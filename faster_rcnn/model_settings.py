@@ -89,7 +89,8 @@ class ModelSettings:
         """Return these settings with the `changes` that are not None: fields, `FasterRCNN`'s keywords, or flags."""
         room = changes.get("max_detections") or 0  # the flag; FasterRCNN's keyword changes nothing else
         changes = {ALIASES.get(key, key): value for key, value in changes.items() if value is not None}
-        if isinstance(count := changes.get("proposals"), int):  # evaluation's; the other limits only make room
+        count = changes.get("proposals")
+        if isinstance(count, int):  # evaluation's; the other limits only make room
             changes = self._with_room(count) | changes | {"proposals": (max(count, self.proposals[0]), count)}
         elif room > self.max_detections:
             changes = self._with_room(room * PROPOSALS_PER_DETECTION) | changes

@@ -92,12 +92,18 @@ def configure(model: Any, wanted: ModelSettings) -> None:
         if count != old.out_channels:
             new = RPNHead(old.in_channels, count).to(old.weight.device)
             model.rpn.head.cls_logits, model.rpn.head.bbox_pred = new.cls_logits, new.bbox_pred
-    for name, old in [*body_of(model).named_modules()] if changed & {"norm", "norm_eps"} else ():
-        if plain_class(old) in BATCH_NORMS and old.weight is not None:
-            norm = _norm_layer(wanted)(len(old.weight)).to(old.weight.device)
-            norm.load_state_dict(old.state_dict(), strict=False)
-            body_of(model).set_submodule(name, norm)
+    if changed & {"norm", "norm_eps"}:
+        _replace_norms(body_of(model), _norm_layer(wanted))
     accelerate(model)
+
+
+def _replace_norms(body: nn.Module, norm_layer: NormLayer) -> None:
+    layers: list[tuple[str, Any]] = list(body.named_modules())
+    for name, old in layers:
+        if plain_class(old) in BATCH_NORMS and old.weight is not None:
+            norm = norm_layer(len(old.weight)).to(old.weight.device)
+            norm.load_state_dict(old.state_dict(), strict=False)
+            body.set_submodule(name, norm)
 
 
 def settings_of(model: Any) -> ModelSettings:

@@ -41,7 +41,8 @@ class Batch(NamedTuple):
             boxes = corners(target)
             whole = ~(boxes[:, 2:] == boxes[:, :2]).any(dim=1)  # a crop, or float32, can leave a box no width
             plain = {**target, "boxes": boxes, "labels": torch.as_tensor(target["labels"])}
-            batch.images.append(pil_to_tensor(image) if isinstance(image := _rgb(image), Image.Image) else image)
+            rgb = _rgb(image)
+            batch.images.append(pil_to_tensor(rgb) if isinstance(rgb, Image.Image) else rgb)
             batch.targets.append(plain if whole.all() else select(plain, whole))
         return batch
 

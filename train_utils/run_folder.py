@@ -51,7 +51,8 @@ def weights_file(path: Path) -> Path:
 
 def existing_weights(path: Path) -> Path:
     """Check that a weights file exists. A run's folder stands for its best.pth."""
-    if not newest(file := path / BEST if path.is_dir() else path).exists():
+    file = path / BEST if path.is_dir() else path
+    if not newest(file).exists():
         raise UserError(f"There are no weights at {file}: the file does not exist.")
     return file
 

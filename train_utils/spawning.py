@@ -30,8 +30,9 @@ class DryRunPickler(pickle.Pickler):
 
 
 def pickled(job: object, pickler: type[pickle.Pickler] = pickle.Pickler) -> bytes:
+    file = io.BytesIO()
     try:
-        pickler(file := io.BytesIO()).dump(job)
+        pickler(file).dump(job)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
         raise CannotBeSent(error) from error
     if MAIN.encode() in file.getvalue() and not Path(getattr(sys.modules[MAIN], "__file__", "")).is_file():

@@ -1,4 +1,4 @@
-"""For a loop of your own, with any DataLoader of (images, targets), and our detectors or torchvision's."""
+"""Functions for your own loop, over any DataLoader of (images, targets), with our detectors or torchvision's."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

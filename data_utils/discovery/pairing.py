@@ -42,7 +42,8 @@ def read_sidecars(parse: Callable[[Path], Sidecar], tree: Tree, sources: Sequenc
     stated = {source: one[0] for source, one in parsed.items() if not isinstance(one, BadFile)}
     samples = pair(tree, sources, stated)
     for sample in samples:
-        if isinstance(result := parsed.get(sample.source or ""), BadFile):
+        result = parsed.get(sample.source or "")
+        if isinstance(result, BadFile):
             sample.error = result.cause
         elif result:
             _, sample.size, sample.objects = result

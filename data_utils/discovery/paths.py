@@ -110,7 +110,8 @@ class PathIndex:
 
     def find(self, written: str) -> list[str]:
         """Find the files that share the longest ending with `written`. Its case and suffix only break ties."""
-        if len(only := self._endings(1).get(written.lower(), [])) == 1:  # a bare stem, as nearly all lists have
+        only = self._endings(1).get(written.lower(), [])
+        if len(only) == 1:  # a bare stem, as nearly all lists have
             return only
         parts = parts_of(written)
         found: list[str] = []

@@ -48,7 +48,8 @@ def _is_coco(tree: Tree, path: str) -> bool:
 def parse(path: Path) -> Document:
     content = read_json(path, MAX_DOCUMENT_BYTES, object_hook=_without_mask)
     content = content if isinstance(content, dict) else {}
-    from_label_studio = isinstance(info := content.get("info"), dict) and info.get("contributor") == "Label Studio"
+    info = content.get("info")
+    from_label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
     try:
         images, annotations, categories = (
             records(content.get(key), f'"{key}"') for key in ("images", "annotations", "categories")

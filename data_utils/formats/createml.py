@@ -33,7 +33,8 @@ def parse(path: Path) -> Document:
 def _entry(image: dict[str, Any]) -> Entry:
     """Read one image, by Apple's keys (imagefilename, annotation) or Roboflow's and labelImg's."""
     fields = {key.lower(): value for key, value in image.items()}
-    if not isinstance(name := fields.get("image", fields.get("imagefilename")), str):
+    name = fields.get("image", fields.get("imagefilename"))
+    if not isinstance(name, str):
         raise ValueError(f'{image!r:.60} has no "image"')
     try:
         annotations = records(fields.get("annotations", fields.get("annotation")), '"annotations"')

@@ -84,7 +84,8 @@ def find_data_yaml(folder: Path) -> DataYaml | None:
 
 
 def read_data_yaml(path: Path) -> DataYaml:
-    if not isinstance(config := read_yaml(path), dict):
+    config = read_yaml(path)
+    if not isinstance(config, dict):
         raise BadFile(path, "should have the entries train, val and names")
     entries = []
     for key, value in config.items():
@@ -97,7 +98,8 @@ def read_data_yaml(path: Path) -> DataYaml:
     stated = config["path"].replace("\\", "/") if isinstance(config.get("path"), str) else ""
     # People start a relative `path` at the file; Ultralytics at the working directory, then at its datasets folder.
     starts = (path.parent, Path.cwd(), Path.cwd() / "datasets", path.parent / "datasets") if stated else ()
-    bases = [one.resolve() for start in starts if _exists(one := start / os.path.expanduser(stated))]  # noqa: PTH111
+    places = [start / os.path.expanduser(stated) for start in starts]  # noqa: PTH111
+    bases = [place.resolve() for place in places if _exists(place)]
     base = next((b for b in bases if not entries or any(_as_written(b, written) for _, written in entries)), None)
     data = DataYaml(path, base or path.parent, _names(path, config), "kpt_shape" in config)
 

@@ -62,7 +62,8 @@ def _read_file(tree: Tree, hints: Hints, file: str) -> Listing:
         return _read(YOLO, tree, sources, hints) if sources else _refuse(tree, hints, "YOLO labels")
     # A file that no format claims goes to the usual one for its suffix, which says what it lacks.
     usual = [format for format in FORMATS if suffix_of(file) in format.suffixes and not format.per_image]
-    format = next(iter(claimed := claim(tree, [file])), usual[0])
+    claimed = claim(tree, [file])
+    format = next(iter(claimed), usual[0])
     if format.per_image:
         raise UserError(f"{tree.root / file} holds one image's labels; give its folder as --data-path.")
     listing = _read(format, tree, [file], hints)
@@ -129,11 +130,12 @@ def _adopt(listing: Listing, others: Sequence[Listing]) -> dict[ListedImage, str
         if adopted:
             note = f"{count(len(adopted), 'image')} with {other.format} labels only, which are read too"
             listing.notes.append(f"{note} ({some(list(dict.fromkeys(sample.file for sample in adopted)))})")
-        if (differing or not adopted) and (
-            source := next((sample.source for sample in other.samples if sample.source), None)
-        ):
+        source = next((sample.source for sample in other.samples if sample.source), None)
+        if source and (differing or not adopted):
             note = f"Read as {listing.format}; there are also {other.format} labels, such as {source}"
-            listing.notes.append(note + f", with other objects in {count(differing, 'image')}" * bool(differing))
+            if differing:
+                note += f", with other objects in {count(differing, 'image')}"
+            listing.notes.append(note)
     return held_out
 
 

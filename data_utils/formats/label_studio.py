@@ -125,7 +125,8 @@ def _entry(name: str, annotations: list[Fields]) -> Entry:
     regions: dict[str, Fields] = {}  # a shape, its label and its attributes may be results of their own, with one id
     try:
         for position, result in enumerate(chosen["result"]):
-            if isinstance(value := result.get("value"), dict):
+            value = result.get("value")
+            if isinstance(value, dict):
                 key = str(result.get("id") or position)
                 regions[key] = result | value | regions.get(key, {})
         objects = [_object(region) for region in regions.values() if _is_region({"value": region})]

@@ -55,7 +55,8 @@ def read_documents(parse: Callable[[Path], Document], tree: Tree, sources: list[
     parsed, names = scan(tree.root, sources, parse), _split_names(tree, sources)
     without_split: list[ListedImage] = []
     for source in sorted(sources, key=lambda source: names[source] != "train"):
-        if isinstance(result := parsed.pop(source), BadFile):
+        result = parsed.pop(source)
+        if isinstance(result, BadFile):
             listing.unreadable.append(source)
             listing.refusal = str(result) if len(sources) == 1 else None  # there is nothing to go on with
             found = [(names[source], ListedImage(tree, None, source, error=result.cause))]

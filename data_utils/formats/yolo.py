@@ -50,7 +50,8 @@ def read(tree: Tree, sources: list[str], hints: Hints) -> Listing:
         if sample.source is None:
             continue
         try:
-            if isinstance(rows := parsed.pop(sample.source), BadFile) or listing.refusal:
+            rows = parsed.pop(sample.source)
+            if isinstance(rows, BadFile) or listing.refusal:
                 raise ValueError(listing.refusal or rows.cause)
             sample.objects = [_object(row, names[folder_of(sample.source)], has_keypoints) for row in rows]
             sample.in_fractions = sample.upright = True

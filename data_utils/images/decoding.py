@@ -86,18 +86,22 @@ def load_pages(source: Any, every: int = 1) -> Iterator[Page]:
         # The further pictures of a phone's JPEG or HEIC are depth and gain maps.
         numbers = list(range(1 if image.format in ("MPO", "HEIF") else getattr(image, "n_frames", 1)))
         numbers = [number for number in numbers if len(numbers) == 1 or not _is_auxiliary(image, number)] or [0]
-        if len(numbers) == 1:
-            image.seek(numbers[0])
-            only = to_rgb(image, copy=False)
-        seconds = 0.0
-        for number, index in enumerate(numbers) if len(numbers) > 1 else ():
-            image.seek(index)
-            picture = to_rgb(image)  # which also reads the frame's duration
-            if number % every == 0:
-                yield Page(picture, number, None if image.format == "TIFF" else seconds)
-            seconds += (image.info.get("duration") or 0) / 1000
-    if len(numbers) == 1:
-        yield Page(only, None, None)
+        if len(numbers) > 1:
+            yield from _pages(image, numbers, every)
+            return
+        image.seek(numbers[0])
+        only = to_rgb(image, copy=False)
+    yield Page(only, None, None)  # once the file is closed
+
+
+def _pages(image: Any, numbers: list[int], every: int) -> Iterator[Page]:
+    seconds = 0.0
+    for number, index in enumerate(numbers):
+        image.seek(index)
+        picture = to_rgb(image)  # which also reads the frame's duration
+        if number % every == 0:
+            yield Page(picture, number, None if image.format == "TIFF" else seconds)
+        seconds += (image.info.get("duration") or 0) / 1000
 
 
 def _is_auxiliary(image: Any, number: int) -> bool:

@@ -79,7 +79,8 @@ def _signal_range(values: np.ndarray) -> tuple[float, float]:
 
     # Such as a camera's rows of telemetry, or a marker that resizing has blended into the data.
     step = 1 + max(values.shape) // 512
-    if len(sample := values[::step, ::step][valid[::step, ::step]]):
+    sample = values[::step, ::step][valid[::step, ::step]]
+    if len(sample):
         least, most = np.percentile(sample, (5, 95)).tolist()
         if high - low > MOST_RANGE * (most - least) > 0:
             low, high = max(low, least - (most - least) * 2), min(high, most + (most - least) * 2)

@@ -36,7 +36,7 @@ def run(settings: Settings) -> int:
         lines = [line for line in str(error).splitlines() if not line.startswith("  ")]
         print(
             "\nError: `train` would refuse this data.",
-            " ".join(line.rstrip(":") + "." * line.endswith(":") for line in lines),
+            " ".join(f"{line[:-1]}." if line.endswith(":") else line for line in lines),
         )
         return 1
     print(f"\nThe data can be used. `train` would take {training_counts(training)}.")

@@ -74,7 +74,8 @@ class TorchEngine:
         **changes: Any,
     ) -> "TorchEngine":
         """Load weights. `scripts` is the folder of a root script, whose training scripts and class file may serve."""
-        if len(devices := parse_devices(device)) > 1:
+        devices = parse_devices(device)
+        if len(devices) > 1:
             raise UserError(f"A detector runs on one device, and --device {device} names {len(devices)}.")
         own, name = own_and_name(model)
         saved = read_model(path, name, classes)

@@ -108,7 +108,9 @@ def _fact(value: object) -> str:
         text = ", ".join(map(_fact, value))
     else:
         text = "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
-    return text[:_LONGEST_FACT] + "…" * (len(text) > _LONGEST_FACT) or "none"
+    if len(text) > _LONGEST_FACT:
+        return text[:_LONGEST_FACT] + "…"
+    return text or "none"
 
 
 def data_facts(settings: DataSettings, data: Dataset) -> dict[str, object]:

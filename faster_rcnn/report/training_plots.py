@@ -27,7 +27,7 @@ def training_plots(history: History, step_history: History = ()) -> dict[str, by
     """Plot the run's curves, as PNG by file name without suffix. A plot with nothing to show yet is left out."""
     pictures = {}
     by = "step" if step_history and len(history) < _FEW_EPOCHS and all(row.get("step") for row in history) else "epoch"
-    sample = ", on a sample" * any("val_sample" in row for row in history)
+    sample = ", on a sample" if any("val_sample" in row for row in history) else ""
     own = {"loss_parts": [key for row in history for key in row if key.startswith("loss_")]}  # a model may add some
     for name, (title, legends) in _PLOTS.items():
         columns = dict.fromkeys([*legends, *own.get(name, ())])

@@ -46,7 +46,10 @@ class Download:
             place = f"{self.file_url} as {placed or Path('backbone', self.file or '').resolve()}"
             if placed:
                 raise UserError(f"{error}.\nSave {place}, or remove that file to have them downloaded.") from error
-            ways = [MIRROR] * (self.origin != self.file_url) + [f"save {place}"] * bool(self.file) + [otherwise]
-            advice, cause = "".join(f"\n  - {way}" for way in ways), str(error).partition("\n")[0]
+            ways = [] if self.origin == self.file_url else [MIRROR]
+            if self.file:
+                ways.append(f"save {place}")
+            advice = "".join(f"\n  - {way}" for way in (*ways, otherwise))
+            cause = str(error).partition("\n")[0]
             kind = OfflineError if isinstance(error, pretrained.Offline) else UserError
             raise kind(f"{self.origin} could not be downloaded ({cause}). Try again, or{advice}") from error

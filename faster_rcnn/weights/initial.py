@@ -92,7 +92,7 @@ def _download(init: str, model: str) -> tuple[str, dict[str, Tensor]]:
         return coco_weights(model, "start otherwise: --init imagenet, --init none, --init FILE")
     sources, tensors = [], dict[str, Tensor]()
     for download in find_preset(model).imagenet:
-        other_model = f"--model {LIGHT_MODEL}, " * bool(download.branch)
+        other_model = f"--model {LIGHT_MODEL}, " if download.branch else ""
         source, content = download.load(f"start otherwise: {other_model}--init none, --init FILE")
         sources.append(source)
         tensors |= {download.branch + key.removeprefix("features."): one for key, one in tensors_in(content).items()}

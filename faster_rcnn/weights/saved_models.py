@@ -98,7 +98,8 @@ def read_model(path: Path, model: str | None = None, classes: Sequence[str] | No
         model = model or (COCO_MODEL if path == COCO else path.name)
         source, content = coco_weights(model, "give --weights-path a file")
     else:
-        source, content = str(path := existing_weights(path)), read_file(path)
+        path = existing_weights(path)
+        source, content = str(path), read_file(path)
     if (saved := model_in(content, source, model, classes)) is None:
         raise UserError(f"{source} holds no Faster R-CNN: it has no tensor called {CLASS_WEIGHT}.")
     return replace(saved, is_published=is_a_name(path))

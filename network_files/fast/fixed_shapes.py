@@ -25,7 +25,8 @@ _current: ContextVar[FixedPass | None] = ContextVar("fixed_pass", default=None)
 
 @contextmanager
 def fixed_shapes() -> Iterator[FixedPass]:
-    token = _current.set(fixed := FixedPass())
+    fixed = FixedPass()
+    token = _current.set(fixed)
     try:
         yield fixed
     finally:

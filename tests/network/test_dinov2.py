@@ -16,7 +16,7 @@ from backbone.vit import VisionTransformer
 from backbone.weights import load_part
 from faster_rcnn import create_model
 from network_files import GeneralizedRCNNTransform, ImageList
-from network_files.cached_features import KEY, CachedFeatures, cached_features
+from network_files.cached_features import KEY, CachedFeatures, batch_map
 from train_utils.transforms import augmentation, on_canvas
 
 
@@ -57,7 +57,7 @@ def test_cached_features_follow_every_augmentation(seed):
     picture = Image.fromarray((colours * 255).round().byte().numpy())
     picture, target = augmentation(["zoom", "hflip", "vflip", "rot90"])(picture, target)
     images = GeneralizedRCNNTransform(170, 999, [0] * 3, [1] * 3)([pil_to_tensor(picture), torch.zeros(3, 70, 70)])[0]
-    (moved,), expected = cached_features([target] * 2, images), F.avg_pool2d(images.tensors, 16)
+    moved, expected = batch_map([target] * 2, images), F.avg_pool2d(images.tensors, 16)
     inside = expected[0, 2] > 0.999
     assert inside.sum() > 60
     torch.testing.assert_close(moved[0][:, inside], expected[0][:, inside], atol=0.01, rtol=0)

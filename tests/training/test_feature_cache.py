@@ -26,6 +26,7 @@ from faster_rcnn.auto.probe import Probe, correctly_classified, probe
 from faster_rcnn.training.caching import cache_for
 from my_dataset import VOCDataSet
 from train_utils import feature_cache
+from train_utils.dataset import DetectionDataset
 from train_utils.stop_signals import Stopped
 from train_utils.time_limit import SECONDS_TO_SAVE
 
@@ -90,7 +91,7 @@ def test_features_are_computed_once_and_a_resumed_run_ends_alike_without_them(to
 @pytest.mark.parametrize("stride", [16, 21])
 def test_cached_features_give_the_detections_of_computed_ones(toy, stride):
     model = enliven(faster_rcnn.create_model("dinov2_fpn", 3, min_size=100, vit_stride=stride)).requires_grad_(False)
-    data = VOCDataSet(toy)
+    data = DetectionDataset(VOCDataSet(toy).images)
     data.feature_cache = cache_for(model)
     picture, target = data[0]
     image = torch.from_numpy(np.array(picture)).permute(2, 0, 1)
@@ -141,10 +142,10 @@ def test_a_vit_that_learns_is_not_cached_and_the_model_exports(toy, tmp_path, ca
 def planned(monkeypatch, data, folder, **options):
     """The model's settings of a run that is stopped before its first step."""
 
-    def stop(start, *_):
-        raise StopIteration(start.run.model_settings)
+    def stop(plan, *_, **__):
+        raise StopIteration(plan.run.model_settings)
 
-    monkeypatch.setattr("faster_rcnn.training.run._fit", stop)
+    monkeypatch.setattr("faster_rcnn.training.run._run", stop)
     with pytest.raises(StopIteration) as stopped:
         faster_rcnn.train(data_path=data, output_dir=folder, device="cpu", **options)
     return stopped.value.value

@@ -37,7 +37,7 @@ def short_run(toy, tmp_path_factory):
 
 def test_a_run_learns_and_fills_its_folder(trained):
     history = read_results(trained)
-    assert [row["epoch"] for row in history] == [1, 2, 3, 4, 5]
+    assert [row["epoch"] for row in history] == [1, 2, 3, 4, 5, 6, 7]
     assert history[-1]["AP50"] > 0.8 and history[-1]["val_loss"] > 0
     names = {path.name for path in trained.iterdir()}
     assert {"last.pth", "best.pth", "config.json", "report.html", "loss.png", "learning_rate.png", "mAP.png"} <= names

@@ -47,7 +47,7 @@ def arrows(pixels, label):
     ("paint", "size", "free"),
     [(cells, (60, 60), ("vflip", "rot90")), (cells, (100, 60), ("vflip",)), (arrows, (60, 60), ())],
 )
-def test_only_images_without_an_up_are_flipped(tmp_path, paint, size, free):
+def test_only_images_that_look_the_same_upside_down_are_flipped(tmp_path, paint, size, free):
     model = faster_rcnn.create_model("mobilenet_v2_fpn", 3)
     model.backbone.body = Quadrants()
     assert free_augmentations(model, data_of(tmp_path / "data", size, paint)) == free
