@@ -46,7 +46,10 @@ def near_pairs(points: np.ndarray, radius: float, leaf_size: int = 0) -> np.ndar
     """Find most pairs of a point and one of its nearest neighbours within `radius`: [P, 2], the lower index first."""
     random, found = np.random.default_rng(0), [np.empty((0, 2), dtype=np.int64)]
     leaf_size = max(leaf_size, LEAF)
-    for _ in range(TREES if len(points) > leaf_size else len(points) > 1):
+    if len(points) < 2:
+        return found[0]
+    trees = TREES if len(points) > leaf_size else 1  # one leaf holds all pairs
+    for _ in range(trees):
         for leaf in _leaves(points, leaf_size, random):
             own = points[leaf] - points[leaf[0]]
             squares = (own * own).sum(axis=1)

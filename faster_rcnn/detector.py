@@ -19,6 +19,7 @@ from faster_rcnn.inference.prediction import Prediction
 from faster_rcnn.inference.sources import chunks_ahead, stream_frames, to_picture
 from faster_rcnn.inference.tiling import detect_in_tiles
 from faster_rcnn.inference.video import Frame
+from faster_rcnn.own_models import is_module
 
 if TYPE_CHECKING:
     from torch import nn
@@ -54,7 +55,7 @@ class Detector:
             cuda_graph: replay the model as a CUDA graph while the images keep their shape, as in a video.
         """
         self.engine: Any = model
-        if hasattr(model, "state_dict"):
+        if is_module(model):
             from faster_rcnn.inference.torch_engine import TorchEngine
 
             self.engine = TorchEngine.of(cast("nn.Module", model), classes, cuda_graph=cuda_graph)

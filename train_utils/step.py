@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from network_files.tensors import upload
 from train_utils.distributed import Group
 from train_utils.ema import statistics
 from train_utils.loader import Batch
@@ -78,10 +79,9 @@ class Trainer:
 
     def _decide(self, losses: Mapping[str, Tensor], signals: Signals) -> tuple[Outcome, bool]:
         """Decide whether to update, on sums over the processes that reach the host in one transfer."""
-        device = self.group.device
         gradient = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
         measured = torch.stack([gradient, self._statistics_now().sum(), *losses.values()])
-        told = torch.tensor(signals, dtype=torch.float32).to(device, non_blocking=device.type == "cuda")
+        told = upload(signals, self.group.device)
         gradient_norm, statistics_sum, *rest = self.group.sum(torch.cat([measured, told])).tolist()
         summed_losses = dict(zip(losses, rest[: len(losses)], strict=True))
         summed_signals = Signals(*rest[len(losses) :])

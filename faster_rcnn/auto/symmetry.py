@@ -99,9 +99,8 @@ def _crops(images: ImageSet, most_images: int, most_objects: int) -> Crops:
             record = images[index]
             picture = load_annotated(record)
             for label in np.unique(record.labels).tolist():
-                for box in record.boxes[record.labels == label][
-                    : min(MOST_PER_IMAGE, most_objects - len(crops[label]))
-                ]:
+                room = min(MOST_PER_IMAGE, most_objects - len(crops[label]))
+                for box in record.boxes[record.labels == label][:room]:
                     centre, half = (box[:2] + box[2:]) / 2, max(1, CONTEXT * (box[2:] - box[:2]).max() / 2)
                     (left, top), (right, bottom) = centre - half, centre + half
                     crops[label].append(pil_to_tensor(picture.crop((left, top, right, bottom)).resize((SIDE, SIDE))))

@@ -100,10 +100,11 @@ def model_of(run: Checkpoint, parts: Parts, source: object) -> nn.Module:
         is_the_same = (own.name, own.custom, own.head_width) == (stored.name, stored.custom, stored.head_width)
         module = module if is_the_same or stored.custom else None
     model = SavedModel(str(source), run.model, run.model_settings, run.classes, run).build(module)
-    if own_losses(model) != run.own_losses:
+    losses = own_losses(model)
+    if losses != run.own_losses:
         raise UserError(
             f"The run's own losses are {', '.join(run.own_losses) or 'none'}, and this model's are "
-            f"{', '.join(own_losses(model)) or 'none'}. Resume with the run's model: "
+            f"{', '.join(losses) or 'none'}. Resume with the run's model: "
             f"--model {run.model_file or 'FILE.py'}, or `model=` in Python."
         )
     frozen = tuple(f"{name}." for name in run.frozen)

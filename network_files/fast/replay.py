@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from network_files.boxes import PaddedBoxes
 from network_files.fast.cuda_graph import CudaGraph
 from network_files.fast.fixed_shapes import NotFixed, fixed_shapes
-from network_files.fast.guard import is_unchanged
+from network_files.fast.guard import is_ours, is_unchanged
 from network_files.fast.trial import first_line, log
 from network_files.faster_rcnn_framework import FasterRCNNBase, Stages
 from network_files.image_list import ImageList
@@ -169,8 +169,9 @@ def _hashable(setting: Any) -> Hashable:
         return tuple(item.data_ptr() if isinstance(item, Tensor) else repr(item) for item in setting)
     if isinstance(setting, Mapping | Number):
         return repr(setting)
-    is_ours = is_dataclass(setting) and type(setting).__module__.startswith("network_files")
-    return astuple(setting) if is_ours else _UNKNOWN
+    if is_dataclass(setting) and not isinstance(setting, type) and is_ours(type(setting)):
+        return astuple(setting)
+    return _UNKNOWN
 
 
 def _agree(replayed: Detections, eager: Detections) -> bool:
